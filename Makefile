@@ -1,0 +1,40 @@
+# `make demo` and `make test` install all that they need into .venv.
+# For another torch: make demo TORCH="torch==2.5.1 --index-url https://download.pytorch.org/whl/cu124"
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+BIN := .venv/bin
+CLASSIC := .conda
+CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
+
+.PHONY: install demo test test-classic lint
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/wlu demo
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-classic: $(CLASSIC)/installed
+	$(CLASSIC)/bin/python -m pytest
+
+# openmim 0.3.9 pins, through its dependencies, a setuptools too old for current torch.
+.venv/installed: pyproject.toml setup.py tools/install_mmcv.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip install openmim==0.3.7 --editable ".[dev]"
+	$(BIN)/python tools/install_mmcv.py
+	touch $@
+
+$(CLASSIC)/installed: environment.yml pyproject.toml setup.py
+	rm -rf $(CLASSIC)
+	$(CONDA) env create --yes --prefix $(CURDIR)/$(CLASSIC) --file environment.yml
+	$(CLASSIC)/bin/python -m pip install --no-deps --editable .
+	touch $@

@@ -1,0 +1,12 @@
+# M-NMS alone, on the stock head and loss.
+_base_ = "../yolo_wlu_d53_416.py"
+
+model = dict(
+    type="WLUDetector",
+    bbox_head=dict(
+        type="YOLOV3Head",
+        loss_xy=dict(type="CrossEntropyLoss", use_sigmoid=True),
+        loss_wh=dict(type="MSELoss"),
+    ),
+    test_cfg=dict(rescore=None),
+)

@@ -1,0 +1,11 @@
+# The BCCD recipe with MMDetection's own detector, head, loss and NMS.
+_base_ = "../yolo_wlu_tiny_bccd.py"
+
+model = dict(
+    bbox_head=dict(
+        type="YOLOV3Head",
+        loss_xy=dict(type="CrossEntropyLoss", use_sigmoid=True),
+        loss_wh=dict(type="MSELoss"),
+    ),
+    test_cfg=dict(rescore=None, nms=dict(type="nms")),
+)

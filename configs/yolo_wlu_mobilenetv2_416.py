@@ -1,0 +1,18 @@
+# MMDetection's MobileNetV2 YOLOv3 and its own schedule, with the three parts of YOLO-wLU.
+_base_ = "mmdet::yolo/yolov3_mobilenetv2_8xb24-ms-416-300e_coco.py"
+
+custom_imports = dict(imports=["wlu_mmdet"])
+runner_type = "WLURunner"
+
+model = dict(
+    bbox_head=dict(
+        type="GaussianYOLOV3Head",
+        loss_xy=dict(_delete_=True, type="NLLTanhLoss", loss_weight=2.0),
+        loss_wh=dict(_delete_=True, type="NLLTanhLoss", loss_weight=2.0),
+    ),
+    test_cfg=dict(
+        rescore=dict(type="UncertaintyScore", delta=1e-5),
+        final_score_thr=0.001,
+        nms=dict(type="MNMS", iou_threshold=0.45),
+    ),
+)

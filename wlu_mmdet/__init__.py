@@ -1,0 +1,23 @@
+"""YOLO-wLU for MMDetection. Importing the package registers its components."""
+
+from .compat.mmcv_ops import require_mmcv
+
+require_mmcv()  # before mmdet is imported, whose own errors give no remedy
+
+from .compat import checkpoints  # noqa: E402
+from .compat.runner import WLURunner  # noqa: E402
+from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
+from .paths import config  # noqa: E402
+from .postprocess import MNMS, UncertaintyScore  # noqa: E402
+
+checkpoints.register_safe_loaders()
+
+__all__ = [
+    "MNMS",
+    "GaussianYOLOV3Head",
+    "NLLTanhLoss",
+    "UncertaintyScore",
+    "WLUDetector",
+    "WLURunner",
+    "config",
+]

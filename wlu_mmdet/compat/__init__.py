@@ -1,0 +1,1 @@
+"""Workarounds for torch and the OpenMMLab stack, each with its reason."""

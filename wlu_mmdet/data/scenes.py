@@ -1,0 +1,75 @@
+"""Generated scenes in which it is known which edges are hard to place.
+
+Each tile is blurred across its left and right edges, its top and bottom, both or neither.
+Its label is off by as much as the edge is blurred.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy.special import ndtr
+
+CLASSES = ("red", "blue")
+IMAGE_SIZE = 160
+
+_COLOURS = np.array([[215, 85, 65], [65, 125, 215]])
+_SHARP, _BLURRED = 0.4, 4.0  # standard deviations in pixels, of the blur and of the label
+_TILE_SIZES = (28, 54)
+
+
+def write_scenes(folder: Path, split: str, count: int, seed: int) -> Path:
+    """Write images to ``folder/split/`` and return the path of their COCO file.
+
+    Each annotation has one more key, ``blurred``: a boolean for each of x1, y1, x2, y2.
+    """
+    rng = np.random.default_rng(seed)
+    (folder / split).mkdir(parents=True, exist_ok=True)
+    images: list[dict] = []
+    annotations: list[dict] = []
+    for image_id in range(1, count + 1):
+        pixels, tiles = _scene(rng)
+        name = f"{split}/{image_id:04d}.png"
+        Image.fromarray(pixels).save(folder / name, compress_level=1)
+        images.append(dict(id=image_id, file_name=name, width=IMAGE_SIZE, height=IMAGE_SIZE))
+        for tile in tiles:
+            annotations.append(dict(tile, id=len(annotations) + 1, image_id=image_id))
+
+    categories = [dict(id=i + 1, name=name) for i, name in enumerate(CLASSES)]
+    path = folder / f"{split}.json"
+    path.write_text(json.dumps(dict(images=images, annotations=annotations, categories=categories)))
+    return path
+
+
+def _scene(rng: np.random.Generator) -> tuple[np.ndarray, list[dict]]:
+    """Draw a tile in each of two to four quarters of the image."""
+    canvas = np.full((IMAGE_SIZE, IMAGE_SIZE, 3), rng.uniform(25, 70))
+    pixel_centres = np.arange(IMAGE_SIZE)[:, None] + 0.5
+    half = IMAGE_SIZE / 2
+    tiles = []
+    for quarter in rng.permutation(4)[: rng.integers(2, 5)]:
+        size = rng.uniform(*_TILE_SIZES, size=2)
+        start = half * np.array(divmod(quarter, 2)) + rng.uniform(8, half - 8 - size)
+        blurred = rng.random(2) < 0.5
+        blur = np.where(blurred, _BLURRED, _SHARP)
+        label = int(rng.integers(len(CLASSES)))
+
+        # (pixels, 2): how much of the tile covers each column and each row
+        cover = ndtr((pixel_centres - start) / blur) * ndtr((start + size - pixel_centres) / blur)
+        colour = _COLOURS[label] + rng.uniform(-25, 25, size=3)
+        canvas += np.outer(cover[:, 1], cover[:, 0])[..., None] * (colour - canvas)
+
+        low, high = rng.normal([start, start + size], blur).clip(0, IMAGE_SIZE)
+        width, height = high - low
+        tiles.append(
+            dict(
+                category_id=label + 1,
+                bbox=[*low, width, height],
+                area=width * height,
+                iscrowd=0,
+                blurred=np.tile(blurred, 2).tolist(),
+            )
+        )
+    noisy = canvas + rng.normal(0, 3, canvas.shape)
+    return noisy.clip(0, 255).astype(np.uint8), tiles

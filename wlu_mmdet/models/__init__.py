@@ -1,0 +1,7 @@
+"""The losses, the head and the detector that configs name."""
+
+from .detector import WLUDetector
+from .losses import LikelihoodLoss, NLLTanhLoss
+from .yolo.gaussian_head import GaussianYOLOV3Head
+
+__all__ = ["GaussianYOLOV3Head", "LikelihoodLoss", "NLLTanhLoss", "WLUDetector"]

@@ -1,0 +1,90 @@
+"""The YOLOv3 head that also predicts how uncertain each box is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.models import YOLOV3Head
+from mmdet.registry import MODELS
+from mmengine.model import bias_init_with_prob
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+
+from ...postprocess import PostProcessor
+from ..losses import LikelihoodLoss
+from .decode import yolo_detections
+from .loss import yolo_losses
+from .untrained import watch_loading
+
+# That of a position spread evenly over its cell, which is all that an untrained head knows.
+_INITIAL_VARIANCE = 1 / 12
+
+
+@MODELS.register_module()
+class GaussianYOLOV3Head(YOLOV3Head):
+    """``YOLOV3Head`` with a variance for each of the encoded x, y, w and h.
+
+    It takes the stock head's arguments, but ``loss_xy`` and ``loss_wh`` must be likelihood
+    losses. The variances have convolutions of their own, so a stock checkpoint loads with only
+    ``convs_variance`` missing. Detections carry ``variances`` and ``edge_stds``.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.setdefault("loss_xy", dict(type="NLLTanhLoss"))
+        kwargs.setdefault("loss_wh", dict(type="NLLTanhLoss"))
+        super().__init__(*args, **kwargs)
+        for name in ("loss_xy", "loss_wh"):
+            if not isinstance(loss := getattr(self, name), LikelihoodLoss):
+                raise TypeError(
+                    f"{name} is {type(loss).__name__}, which cannot train variances. "
+                    f"Use {name}=dict(_delete_=True, type='NLLTanhLoss')."
+                )
+        PostProcessor(self.test_cfg or {})  # a mistake in test_cfg fails now, not after training
+        watch_loading(self)
+
+    def _init_layers(self) -> None:
+        super()._init_layers()
+        # With the generator put back, one seed gives this head and the stock one the same start.
+        with torch.random.fork_rng(devices=[]):
+            self.convs_variance = nn.ModuleList(
+                nn.Conv2d(channels, self.num_base_priors * 4, 1) for channels in self.out_channels
+            )
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        for conv in self.convs_variance:
+            nn.init.constant_(conv.get_parameter("bias"), bias_init_with_prob(_INITIAL_VARIANCE))
+
+    def forward(self, x: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """Return the stock head's maps, and (B, anchors * 4, H, W) maps of variance logits."""
+        features = [bridge(level) for bridge, level in zip(self.convs_bridge, x, strict=True)]
+        return (
+            tuple(conv(level) for conv, level in zip(self.convs_pred, features, strict=True)),
+            tuple(conv(level) for conv, level in zip(self.convs_variance, features, strict=True)),
+        )
+
+    def loss_by_feat(
+        self,
+        pred_maps: Sequence[Tensor],
+        variance_maps: Sequence[Tensor],
+        batch_gt_instances: Sequence[InstanceData],
+        batch_img_metas: Sequence[dict],
+        batch_gt_instances_ignore: Sequence[InstanceData | None] | None = None,
+    ) -> dict[str, list[Tensor]]:
+        return yolo_losses(
+            self, pred_maps, variance_maps, batch_gt_instances, batch_gt_instances_ignore
+        )
+
+    def predict_by_feat(
+        self,
+        pred_maps: Sequence[Tensor],
+        variance_maps: Sequence[Tensor],
+        batch_img_metas: Sequence[dict],
+        cfg: dict | None = None,
+        rescale: bool = False,
+        with_nms: bool = True,
+    ) -> list[InstanceData]:
+        cfg = self.test_cfg if cfg is None else cfg
+        return yolo_detections(
+            self, pred_maps, variance_maps, batch_img_metas, cfg, rescale, with_nms
+        )

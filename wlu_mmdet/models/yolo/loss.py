@@ -1,0 +1,65 @@
+"""YOLOv3's loss, with the class and box terms computed on positive anchors alone."""
+
+from collections.abc import Sequence
+
+import torch
+from mmdet.models import YOLOV3Head
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from ...compat.mmcv_ops import require_ops
+from ...ops import logits_to_variances
+from .maps import at_anchors, objectness_logits
+from .targets import LevelTargets, assign_targets
+
+
+def yolo_losses(
+    head: YOLOV3Head,
+    pred_maps: Sequence[Tensor],
+    variance_maps: Sequence[Tensor] | None,
+    batch_objects: Sequence[InstanceData],
+    batch_ignored: Sequence[InstanceData | None] | None,
+) -> dict[str, list[Tensor]]:
+    """Return ``loss_cls``, ``loss_conf``, ``loss_xy`` and ``loss_wh``, each a list by level.
+
+    Without ``variance_maps``, and on labels that the stock head gets right, these are its losses.
+    """
+    require_ops(pred_maps[0].device)  # now, and not at the first validation, hours later
+    batch_ignored = batch_ignored or [None] * len(batch_objects)
+    levels = [
+        _level_losses(head, pred_maps[i], variance_maps[i] if variance_maps else None, targets)
+        for i, targets in enumerate(assign_targets(head, pred_maps, batch_objects, batch_ignored))
+    ]
+    return {name: [level[name] for level in levels] for name in levels[0]}
+
+
+def _level_losses(
+    head: YOLOV3Head, pred_map: Tensor, variance_map: Tensor | None, targets: LevelTargets
+) -> dict[str, Tensor]:
+    def on_positives(loss: nn.Module, *inputs: Tensor) -> Tensor:
+        # The stock head's "mean" is over all anchors, positive or not.
+        count = targets.counted.numel() * inputs[0].shape[1]
+        return loss(*inputs, avg_factor=count if loss.reduction == "mean" else None)
+
+    where = (head.num_base_priors, targets.images, targets.anchors)
+    positives = at_anchors(pred_map, *where)
+    xy, wh, class_logits = positives[:, :2], positives[:, 2:4], positives[:, 5:]
+    target_xy, target_wh = targets.coordinates.split(2, dim=1)
+    if variance_map is None:
+        loss_xy = on_positives(head.loss_xy, xy, target_xy)
+        loss_wh = on_positives(head.loss_wh, wh, target_wh)
+    else:
+        variances = logits_to_variances(at_anchors(variance_map, *where))
+        loss_xy = on_positives(head.loss_xy, xy.sigmoid(), variances[:, :2], target_xy)
+        loss_wh = on_positives(head.loss_wh, wh, variances[:, 2:], target_wh)
+
+    smoothing = head.one_hot_smoother
+    classes = one_hot(targets.labels, head.num_classes) * (1.0 - smoothing)
+    loss_cls = on_positives(head.loss_cls, class_logits, classes + smoothing / head.num_classes)
+
+    objectness = objectness_logits(pred_map, head.num_base_priors)
+    is_object = torch.zeros_like(objectness)
+    is_object[targets.images, targets.anchors] = 1
+    loss_conf = head.loss_conf(objectness, is_object, weight=targets.counted.float())
+    return dict(loss_cls=loss_cls, loss_conf=loss_conf, loss_xy=loss_xy, loss_wh=loss_wh)

@@ -1,0 +1,52 @@
+"""Elementwise likelihoods of a target under a predicted mean and variance."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The gradient by the variance goes as (error / variance)^2. This keeps it finite in float32.
+_MIN_VARIANCE = 1e-12
+
+# Below this ln p, tanh(p) equals p in float64. Above the other bound, it equals 1.
+_LOG_DENSITY_RANGE = (-20.0, 3.0)
+
+
+class _LowerBound(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, bound: float) -> Tensor:
+        ctx.save_for_backward(values < bound)
+        return values.clamp(min=bound)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (below,) = ctx.saved_tensors
+        return grad.masked_fill(below & (grad > 0), 0), None
+
+
+def lower_bound(values: Tensor, bound: float) -> Tensor:
+    """Clamp from below, but keep the gradients that would lift a value back over the bound."""
+    return _LowerBound.apply(values, bound)
+
+
+def gaussian_log_density(mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+    """Return ln N(target; mean, variance), in float32 or better whatever the inputs are."""
+    dtype = torch.promote_types(mean.dtype, torch.float32)
+    error = target.to(dtype) - mean.to(dtype)
+    variance = lower_bound(variance.to(dtype), _MIN_VARIANCE)
+    return -0.5 * (error.square() / variance + variance.log() + math.log(2 * math.pi))
+
+
+def nll_tanh(mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+    """Return -ln tanh(p), where p is the Gaussian density of the target.
+
+    An outlier's p underflows, so its loss is taken from ln p and keeps its full gradient.
+
+    >>> nll_tanh(torch.zeros(2), torch.tensor([1.0, 0.01]), torch.tensor([0.0, 3.0])).tolist()
+    [0.9701..., 448.616...]
+    """
+    log_density = gaussian_log_density(mean, variance, target)
+    low, high = _LOG_DENSITY_RANGE
+    squashed = log_density.clamp(low, high).exp().tanh().log()
+    return -torch.where(log_density < low, log_density, squashed)

@@ -1,0 +1,37 @@
+"""From the head's logits to variances, and from those to pixels."""
+
+import math
+
+from torch import Tensor
+
+from .likelihood import lower_bound
+
+# A standard deviation of 1% of a cell or of the box's size, which is finer than labels are.
+# It also bounds the gradients that reach half-precision layers.
+MIN_VARIANCE = 1e-4
+
+
+def logits_to_variances(logits: Tensor) -> Tensor:
+    """Return float32 variances in [``MIN_VARIANCE``, 1]. One at the floor can still rise."""
+    floor = math.log(MIN_VARIANCE / (1 - MIN_VARIANCE))
+    return lower_bound(logits.float(), floor).sigmoid()
+
+
+def variances_to_edge_stds(variances: Tensor, boxes: Tensor, stride: float) -> Tensor:
+    """Propagate variances of YOLO's encoded coordinates to box edges, to first order.
+
+    An edge is ``centre ± size / 2``. The centre moves by one stride per unit of x, and the size
+    by itself per unit of w. The two are modelled as independent, so opposite edges are equal.
+
+    Args:
+        variances: (N, 4), of the encoded x, y, w, h.
+        boxes: (N, 4), decoded, in input pixels.
+        stride: Of the level that predicted them.
+
+    Returns:
+        (N, 4) standard deviations of x1, y1, x2, y2, in input pixels.
+    """
+    half_sizes = (boxes[:, 2:] - boxes[:, :2]) / 2
+    of_centres = stride * variances[:, :2].sqrt()
+    of_half_sizes = half_sizes * variances[:, 2:].sqrt()
+    return of_centres.hypot(of_half_sizes).repeat(1, 2)

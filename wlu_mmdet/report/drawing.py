@@ -1,0 +1,62 @@
+"""Draw detections, with a band along each edge for its uncertainty."""
+
+from collections.abc import Sequence
+
+import torch
+from matplotlib import colormaps, font_manager
+from mmengine.structures import InstanceData
+from PIL import Image, ImageDraw, ImageFont
+
+_BAND_OPACITY = 105  # of 255: plain to see, and the object's edge shows through
+
+
+def draw_detections(
+    image: Image.Image, detections: InstanceData, class_names: Sequence[str], zoom: float = 1
+) -> Image.Image:
+    """Return an RGB copy of ``image``, enlarged by ``zoom``, with the detections on it.
+
+    If they have ``edge_stds``, each edge gets a band of one standard deviation on either side.
+    """
+    size = (round(image.width * zoom), round(image.height * zoom))
+    picture = image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
+    draw = ImageDraw.Draw(picture, "RGBA")
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), max(12, min(size) // 40))
+    boxes = detections.bboxes * zoom
+    stds = detections.get("edge_stds", torch.zeros_like(boxes)) * zoom
+    bands = torch.stack([boxes - stds, boxes + stds], dim=2)  # (N, 4, 2)
+
+    rows = list(zip(boxes.tolist(), bands.tolist(), detections.labels.tolist(), strict=True))
+    for (x1, y1, x2, y2), (left, top, right, bottom), label in reversed(rows):
+        fill = (*_colour(label), _BAND_OPACITY)
+        for low, high in (left, right):
+            draw.rectangle((low, y1, high, y2), fill=fill)
+        for low, high in (top, bottom):
+            draw.rectangle((x1, low, x2, high), fill=fill)
+        draw.rectangle((x1, y1, x2, y2), outline=_colour(label), width=max(1, min(size) // 400))
+
+    # Captions go over all bands, and the best detection's over the others.
+    for (box, band, label), score in zip(rows[::-1], detections.scores.tolist()[::-1], strict=True):
+        caption = f"{class_names[label]} {score:.2f}"
+        *_, width, height = draw.textbbox((0, 0), caption, font)
+        x = max(0, min(box[0], picture.width - width - 4))
+        y = max(0, band[1][0] - height - 3)
+        draw.rectangle((x, y, x + width + 4, y + height + 2), fill=(0, 0, 0, 170))
+        draw.text((x + 2, y), caption, fill=_colour(label), font=font)
+    return picture
+
+
+def _colour(label: int) -> tuple[int, int, int]:
+    palette = colormaps["Set3"]  # light colours, which stand out on a dark caption
+    red, green, blue, _ = palette((11 + 7 * label) % palette.N, bytes=True)
+    return int(red), int(green), int(blue)
+
+
+def side_by_side(pictures: Sequence[Image.Image], gap: int = 6) -> Image.Image:
+    """Join pictures in a row, on white."""
+    width = sum(picture.width + gap for picture in pictures) - gap
+    row = Image.new("RGB", (width, max(picture.height for picture in pictures)), "white")
+    x = 0
+    for picture in pictures:
+        row.paste(picture, (x, 0))
+        x += picture.width + gap
+    return row

@@ -1,0 +1,1 @@
+"""What each `wlu` command does, as plain functions."""

@@ -1,0 +1,86 @@
+"""``wlu demo``: train on generated scenes, and see whether the blurred edges come out uncertain."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox_overlaps
+from mmengine.config import Config
+from mmengine.fileio import load
+from PIL import Image
+
+from ..data.scenes import CLASSES, write_scenes
+from ..paths import config
+from ..report.drawing import draw_detections, side_by_side
+from .training import quietly, save_weights, train
+
+_TRAIN_IMAGES, _VAL_IMAGES = 800, 100
+_SHOWN_SCORE = 0.3
+
+
+@dataclass
+class DemoResult:
+    """What the demo measured on scenes that it did not train on."""
+
+    mean_ap: float
+    sharp_std: float  # the median predicted for sharp edges, in pixels
+    blurred_std: float
+    ranked_right: float  # the share of (blurred, sharp) pairs with the blurred edge less certain
+    picture: Path
+
+
+def demo(out: Path) -> DemoResult:
+    """Write the scenes, ``config.py``, ``model.pth`` and ``detections.png`` into ``out``."""
+    out = out.resolve()
+    if not (out / "scenes").is_dir() and any(out.glob("*")):
+        raise FileExistsError(f"{out} holds files that are not the demo's. Choose another --out.")
+    write_scenes(out / "scenes", "train", _TRAIN_IMAGES, seed=0)
+    val_file = write_scenes(out / "scenes", "val", _VAL_IMAGES, seed=1)
+
+    cfg = Config.fromfile(config("yolo_wlu_tiny_demo"))
+    for split in ("train", "val", "test"):
+        cfg[f"{split}_dataloader"].dataset.data_root = str(val_file.parent)
+    cfg.val_evaluator.ann_file = cfg.test_evaluator.ann_file = str(val_file)
+    cfg.dump(out / "config.py")
+    cfg.work_dir = str(out / "training")
+
+    runner = train(cfg, "Training")
+    model = runner.model.eval()
+    save_weights(model, dict(classes=CLASSES), out / "model.pth")
+    with quietly(), torch.no_grad():
+        samples = [s.cpu() for batch in runner.val_dataloader for s in model.val_step(batch)]
+    for sample in samples:
+        sample.pred_instances = sample.pred_instances[sample.pred_instances.scores > _SHOWN_SCORE]
+
+    picture = out / "detections.png"
+    side_by_side(
+        [
+            draw_detections(Image.open(sample.img_path), sample.pred_instances, CLASSES, zoom=2.5)
+            for sample in samples[:3]
+        ]
+    ).save(picture)
+    sharp, blurred = _stds_by_blur(samples, load(val_file)["annotations"])
+    return DemoResult(
+        mean_ap=runner.message_hub.get_scalar("val/coco/bbox_mAP").current(),
+        sharp_std=sharp.median().item(),
+        blurred_std=blurred.median().item(),
+        ranked_right=(blurred[:, None] > sharp).float().mean().item(),
+        picture=picture,
+    )
+
+
+def _stds_by_blur(
+    samples: list[DetDataSample], annotations: list[dict]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Split the predicted stds of detected tiles into those of sharp and of blurred edges."""
+    stds, blurred = [], []
+    for sample in samples:
+        tiles = [tile for tile in annotations if tile["image_id"] == sample.img_id]
+        boxes = torch.tensor([tile["bbox"] for tile in tiles])
+        boxes[:, 2:] += boxes[:, :2]
+        ious, nearest = bbox_overlaps(sample.pred_instances.bboxes, boxes).max(dim=1)
+        stds.append(sample.pred_instances.edge_stds[ious > 0.5])
+        blurred.append(torch.tensor([tile["blurred"] for tile in tiles])[nearest[ious > 0.5]])
+    edge_stds, is_blurred = torch.cat(stds), torch.cat(blurred)
+    return edge_stds[~is_blurred], edge_stds[is_blurred]

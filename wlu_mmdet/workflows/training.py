@@ -1,0 +1,50 @@
+"""Train a config from inside a command, with a progress bar in place of the log."""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from tqdm import tqdm
+
+from ..compat.runner import WLURunner
+
+
+class _ProgressHook(Hook):
+    def __init__(self, title: str) -> None:
+        self.title = title
+
+    def before_train(self, runner: Runner) -> None:
+        self.bar = tqdm(desc=self.title, initial=runner.iter, total=runner.max_iters, mininterval=1)
+
+    def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
+        self.bar.update()
+
+    def after_train(self, runner: Runner) -> None:
+        self.bar.close()
+
+
+def quietly() -> contextlib.AbstractContextManager:
+    """Hide what MMEngine and pycocotools print. MMEngine's log file still gets everything."""
+    return contextlib.redirect_stdout(io.StringIO())
+
+
+def train(cfg: Config, title: str) -> Runner:
+    """Train in ``cfg.work_dir``, and return the runner, which holds the trained model."""
+    with quietly():
+        runner = WLURunner.from_cfg(cfg)
+        runner.register_hook(_ProgressHook(title))
+        runner.train()
+    return runner
+
+
+def save_weights(model: torch.nn.Module, dataset_meta: dict, path: Path) -> None:
+    """Write a checkpoint for prediction: the weights and the class names."""
+    state = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+    partial = path.with_suffix(".partial")
+    torch.save(dict(state_dict=state, meta=dict(dataset_meta=dataset_meta)), partial)
+    partial.replace(path)
