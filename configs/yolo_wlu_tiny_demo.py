@@ -2,7 +2,15 @@
 _base_ = "./_base_/yolo_wlu_tiny.py"
 
 data_root = "work_dirs/demo/scenes/"
-model = dict(bbox_head=dict(num_classes=2))
+model = dict(
+    bbox_head=dict(
+        num_classes=2,
+        # The tiles are of much the same size, so one anchor on the finest level learns them all.
+        anchor_generator=dict(base_sizes=[[(120, 120)], [(80, 80)], [(36, 36)]]),
+        loss_xy=dict(loss_weight=6.0),
+        loss_wh=dict(loss_weight=6.0),
+    )
+)
 
 train_pipeline = [
     dict(type="LoadImageFromFile"),
@@ -11,10 +19,10 @@ train_pipeline = [
     dict(type="PackDetInputs"),
 ]
 test_pipeline = _base_.test_pipeline
-test_pipeline[1]["scale"] = (160, 160)
+test_pipeline[1]["scale"] = (128, 128)
 
 dataset = dict(
-    data_root=data_root, metainfo=dict(classes=("red", "blue")), data_prefix=dict(img="")
+    data_root=data_root, metainfo=dict(classes=("warm", "cool")), data_prefix=dict(img="")
 )
 train_dataloader = dict(
     batch_size=8, dataset=dict(**dataset, ann_file="train.json", pipeline=train_pipeline)
@@ -24,4 +32,4 @@ test_dataloader = val_dataloader
 val_evaluator = dict(ann_file=data_root + "val.json")
 test_evaluator = val_evaluator
 
-train_cfg = dict(max_epochs=8)
+train_cfg = dict(max_epochs=10)

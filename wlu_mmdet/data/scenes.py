@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 from scipy.special import ndtr
 
-CLASSES = ("red", "blue")
-IMAGE_SIZE = 160
+CLASSES = ("warm", "cool")
+IMAGE_SIZE = 128
 
 _COLOURS = np.array([[215, 85, 65], [65, 125, 215]])
 _SHARP, _BLURRED = 0.4, 4.0  # standard deviations in pixels, of the blur and of the label
-_TILE_SIZES = (28, 54)
+_TILE_SIZES = (24, 46)
 
 
 def write_scenes(folder: Path, split: str, count: int, seed: int) -> Path:

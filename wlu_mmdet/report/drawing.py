@@ -51,12 +51,12 @@ def _colour(label: int) -> tuple[int, int, int]:
     return int(red), int(green), int(blue)
 
 
-def side_by_side(pictures: Sequence[Image.Image], gap: int = 6) -> Image.Image:
-    """Join pictures in a row, on white."""
-    width = sum(picture.width + gap for picture in pictures) - gap
-    row = Image.new("RGB", (width, max(picture.height for picture in pictures)), "white")
-    x = 0
-    for picture in pictures:
-        row.paste(picture, (x, 0))
-        x += picture.width + gap
-    return row
+def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 6) -> Image.Image:
+    """Lay rows of pictures out on white, in cells that fit the largest."""
+    width = max(picture.width for row in rows for picture in row) + gap
+    height = max(picture.height for row in rows for picture in row) + gap
+    sheet = Image.new("RGB", (width * max(map(len, rows)) - gap, height * len(rows) - gap), "white")
+    for y, row in enumerate(rows):
+        for x, picture in enumerate(row):
+            sheet.paste(picture, (x * width, y * height))
+    return sheet

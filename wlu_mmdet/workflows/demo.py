@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..data.scenes import CLASSES, write_scenes
 from ..paths import config
-from ..report.drawing import draw_detections, side_by_side
+from ..report.drawing import draw_detections, grid
 from .training import quietly, save_weights, train
 
 _TRAIN_IMAGES, _VAL_IMAGES = 800, 100
@@ -54,12 +54,7 @@ def demo(out: Path) -> DemoResult:
         sample.pred_instances = sample.pred_instances[sample.pred_instances.scores > _SHOWN_SCORE]
 
     picture = out / "detections.png"
-    side_by_side(
-        [
-            draw_detections(Image.open(sample.img_path), sample.pred_instances, CLASSES, zoom=2.5)
-            for sample in samples[:3]
-        ]
-    ).save(picture)
+    _scenes_over_detections(samples[:4]).save(picture)
     sharp, blurred = _stds_by_blur(samples, load(val_file)["annotations"])
     return DemoResult(
         mean_ap=runner.message_hub.get_scalar("val/coco/bbox_mAP").current(),
@@ -68,6 +63,15 @@ def demo(out: Path) -> DemoResult:
         ranked_right=(blurred[:, None] > sharp).float().mean().item(),
         picture=picture,
     )
+
+
+def _scenes_over_detections(samples: list[DetDataSample]) -> Image.Image:
+    scenes = [Image.open(sample.img_path) for sample in samples]
+    drawn = [
+        draw_detections(scene, sample.pred_instances, CLASSES, zoom=2)
+        for scene, sample in zip(scenes, samples, strict=True)
+    ]
+    return grid([[scene.resize(drawn[0].size) for scene in scenes], drawn])
 
 
 def _stds_by_blur(
