@@ -1,0 +1,101 @@
+"""Builders and slow, obvious references that several test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
+from mmengine.config import Config
+from mmengine.structures import InstanceData
+
+import wlu_mmdet
+
+ROOT = Path(__file__).parents[1]
+
+
+def load_config(name, **overrides):
+    cfg = Config.fromfile(wlu_mmdet.config(name))
+    cfg.merge_from_dict(overrides)
+    return cfg
+
+
+def build_model(name="yolo_wlu_tiny_bccd", **overrides):
+    """Build a shipped config's model. Overrides are dotted keys below ``model``."""
+    cfg = load_config(name, **{f"model.{key}": value for key, value in overrides.items()})
+    model = MODELS.build(cfg.model)
+    model.bbox_head.init_weights()
+    return model
+
+
+def instances(boxes, scores=None, labels=None, **fields):
+    boxes = torch.as_tensor(boxes, dtype=torch.float32).reshape(-1, 4)
+    labels = torch.zeros(len(boxes)) if labels is None else torch.as_tensor(labels)
+    if scores is not None:
+        fields["scores"] = torch.as_tensor(scores, dtype=torch.float32)
+    return InstanceData(bboxes=boxes, labels=labels.long(), **fields)
+
+
+def sample(boxes=(), labels=None, shape=(64, 96)):
+    meta = dict(img_shape=shape, ori_shape=shape, scale_factor=(1.0, 1.0))
+    return DetDataSample(metainfo=meta, gt_instances=instances(boxes, labels=labels))
+
+
+def clustered(count, classes=3, extent=200.0, seed=0):
+    """Random candidates that crowd around a few objects, as a detector's do."""
+    rng = torch.Generator().manual_seed(seed)
+    objects = max(count // 10, 1)
+    corners = (torch.rand(objects, 2, generator=rng) - 0.2) * extent
+    truth = torch.cat([corners, corners + 10 + 40 * torch.rand(objects, 2, generator=rng)], dim=1)
+    owner = torch.randint(objects, (count,), generator=rng)
+    return instances(
+        truth[owner] + 8 * (torch.rand(count, 4, generator=rng) - 0.5),
+        torch.rand(count, generator=rng),
+        torch.randint(classes, (objects, 2), generator=rng)[owner, torch.arange(count) % 2],
+        index=torch.arange(count),
+    )
+
+
+def iou(a, b):
+    width = max(0.0, min(a[2], b[2]) - max(a[0], b[0]))
+    height = max(0.0, min(a[3], b[3]) - max(a[1], b[1]))
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - width * height
+    return width * height / union if union else 0.0
+
+
+def scene_options(scenes):
+    """Overrides that point any shipped config at generated scenes."""
+    options = {"model.bbox_head.num_classes": 2}
+    for stage, split in (("train", "train"), ("val", "val"), ("test", "val")):
+        options[f"{stage}_dataloader.num_workers"] = 0
+        options[f"{stage}_dataloader.dataset.data_root"] = str(scenes)
+        options[f"{stage}_dataloader.dataset.ann_file"] = f"{split}.json"
+        options[f"{stage}_dataloader.dataset.data_prefix.img"] = "."
+        options[f"{stage}_dataloader.dataset.metainfo.classes"] = ["warm", "cool"]
+    for stage in ("val", "test"):
+        options[f"{stage}_evaluator.ann_file"] = str(scenes / "val.json")
+    return options
+
+
+def cfg_options(options):
+    return [
+        "--cfg-options",
+        *(f"{key}={value}".replace(", ", ",") for key, value in options.items()),
+    ]
+
+
+def run(*args, cwd, python=sys.executable, succeeds=True, **env):
+    """Run Python in a fresh process, and return all that it printed."""
+    done = subprocess.run(
+        [python, *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert (done.returncode == 0) == succeeds, done.stdout[-4000:]
+    return done.stdout

@@ -1,0 +1,121 @@
+import functools
+import http.server
+import os
+import pickle
+import threading
+
+import pytest
+import torch
+from helpers import build_model, load_config, sample, scene_options
+from mmdet.apis import inference_detector, init_detector
+from mmengine.logging import HistoryBuffer
+from mmengine.runner import CheckpointLoader, load_checkpoint
+
+from wlu_mmdet import WLURunner
+
+STOCK = "yolov3_tiny_bccd"
+
+
+def predict(model):
+    return model.eval().predict(torch.randn(1, 3, 64, 96), [sample()])[0].pred_instances
+
+
+def train_a_step(model):
+    losses = model.train().loss(torch.randn(2, 3, 64, 96), [sample([[10, 10, 24, 27]])] * 2)
+    model.parse_losses(losses)[0].backward()
+    torch.optim.SGD(model.parameters(), lr=1e-5).step()
+
+
+def reloaded(source, target, tmp_path):
+    torch.save(dict(state_dict=source.state_dict()), tmp_path / "model.pth")
+    load_checkpoint(target, str(tmp_path / "model.pth"))
+    return target
+
+
+def test_a_stock_checkpoint_lacks_only_the_variances():
+    model = build_model()
+    missing, unexpected = model.load_state_dict(build_model(STOCK).state_dict(), strict=False)
+    assert not unexpected
+    assert {key.split(".")[1] for key in missing} == {"convs_variance"}
+
+
+def test_untrained_variances_are_refused_until_training(tmp_path):
+    model = reloaded(build_model(STOCK), build_model(), tmp_path)
+    saved_again = reloaded(model, build_model(), tmp_path)
+    for untrained in (model, saved_again):
+        with pytest.raises(RuntimeError, match="variances were never trained"):
+            predict(untrained)
+    train_a_step(model)
+    assert "variances" in predict(reloaded(model, saved_again, tmp_path))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, dict(name=STOCK, type="WLUDetector")], ids=["gaussian", "stock"]
+)
+def test_another_class_count_is_refused_until_training(options, tmp_path):
+    source = build_model(**options, **{"bbox_head.num_classes": 80})
+    model = reloaded(source, build_model(**options), tmp_path)
+    with pytest.raises(RuntimeError, match="has 80 classes, but the config has num_classes=3"):
+        predict(model)
+    train_a_step(model)
+    assert "bboxes" in predict(model)
+
+
+def test_loading_a_backbone_leaves_the_head_alone():
+    model = build_model()
+    before = {key: value.clone() for key, value in model.bbox_head.state_dict().items()}
+    model.load_state_dict(model.backbone.state_dict(prefix="backbone."), strict=False)
+    torch.testing.assert_close(dict(model.bbox_head.state_dict()), before)
+
+
+def test_resume_and_init_detector_read_mmengines_checkpoints(scenes, tmp_path):
+    cfg = load_config("yolo_wlu_tiny_demo", **scene_options(scenes), work_dir=str(tmp_path))
+    cfg.model.test_cfg.update(score_thr=0, conf_thr=0, final_score_thr=0)
+    cfg.train_cfg.max_epochs = 1
+    WLURunner.from_cfg(cfg).train()
+
+    checkpoint = torch.load(tmp_path / "epoch_1.pth")
+    checkpoint["meta"]["config"] = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    torch.save(checkpoint, tmp_path / "epoch_1.pth")
+    cfg.train_cfg.max_epochs, cfg.resume = 2, True
+    runner = WLURunner.from_cfg(cfg)
+    runner.train()
+    assert len(runner.message_hub.get_scalar("train/loss").data[0]) == runner.iter == 4
+    assert not (tmp_path / "ran").exists()
+
+    model = init_detector(cfg, str(tmp_path / "epoch_2.pth"), device="cpu")
+    found = inference_detector(model, str(scenes / "val" / "0001.png")).pred_instances
+    assert found.edge_stds.shape == found.variances.shape == (100, 4)
+
+
+class Calls:
+    def __init__(self, function, *args):
+        self.call = (function, args)
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Serve ``tmp_path`` on loopback."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("by_url", [False, True])
+def test_loading_runs_no_code(by_url, tmp_path, served):
+    folder = served if by_url else tmp_path
+    torch.save(dict(log=HistoryBuffer([2.0], [1])), tmp_path / "good.pth")
+    torch.save(Calls(os.mkdir, str(tmp_path / "ran")), tmp_path / "call.pth")
+    torch.save(Calls(getattr, HistoryBuffer, "__init__"), tmp_path / "getattr.pth")
+    assert CheckpointLoader.load_checkpoint(f"{folder}/good.pth")["log"].current() == 2
+    for name in ("call", "getattr"):
+        with pytest.raises(pickle.UnpicklingError):
+            CheckpointLoader.load_checkpoint(f"{folder}/{name}.pth")
+    assert not (tmp_path / "ran").exists()
