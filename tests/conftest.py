@@ -3,12 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, needs_cuda
 from mmengine.registry import init_default_scope
 
 from wlu_mmdet.data.scenes import write_scenes
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -14,6 +15,8 @@ from mmengine.structures import InstanceData
 import wlu_mmdet
 
 ROOT = Path(__file__).parents[1]
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 def load_config(name, **overrides):

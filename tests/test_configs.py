@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import ROOT, load_config, scene_options
+from helpers import ROOT, load_config, needs_cuda, scene_options
 from mmdet.registry import MODELS
 from mmengine.hooks import Hook
 
@@ -36,7 +36,7 @@ def test_an_unknown_name_lists_the_known():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_model_builds(name):
-    assert count_parameters(name) > 500_000
+    assert count_parameters(name) > 200_000
 
 
 def test_the_variances_cost_21540_parameters():
@@ -142,7 +142,7 @@ def test_resuming_goes_on_with_the_same_images_and_loads_no_others(scenes, tmp_p
     assert len(loaded) == 4
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@needs_cuda
 def test_the_papers_config_trains_with_amp(scenes, tmp_path):
     cfg = load_config("yolo_wlu_d53_416", **scene_options(scenes), work_dir=str(tmp_path))
     cfg.model.backbone.init_cfg, cfg.train_cfg.max_iters = None, 60

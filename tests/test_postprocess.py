@@ -1,13 +1,20 @@
 import pytest
 import torch
-from helpers import instances
+from helpers import clustered, instances
 
 from wlu_mmdet import UncertaintyScore
-from wlu_mmdet.postprocess import PostProcessor
+from wlu_mmdet.postprocess import Frames, PostProcessor, by_image
 
 META = dict(img_shape=(100, 200), ori_shape=(400, 400), scale_factor=(0.5, 0.25))
 APART = [[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]]
 RESCORE = dict(type="UncertaintyScore", delta=1e-4)
+
+
+def postprocess(cfg, *batch, rescale=True):
+    found = {name: torch.cat([part[name] for part in batch]) for name, _ in batch[0].items()}
+    found["images"] = torch.cat([torch.full([len(part)], i) for i, part in enumerate(batch)])
+    frames = Frames.of([META] * len(batch), rescale, "cpu")
+    return by_image(PostProcessor(cfg)(found, frames), len(batch))
 
 
 def uncertain_first():
@@ -44,7 +51,7 @@ def test_uncertainty_score_needs_variances():
     ],
 )
 def test_keys(cfg, labels):
-    result = PostProcessor(cfg)(uncertain_first(), META)
+    (result,) = postprocess(cfg, uncertain_first())
     assert result.labels.tolist() == labels
     assert result.variances.shape == (len(labels), 4)
 
@@ -56,14 +63,25 @@ def test_keys(cfg, labels):
 def test_rescales_and_clips(rescale, box, stds):
     boxes = [[210, 0, 230, 10], [-5, 10, 210, 120]]  # the first lies in the padding
     candidates = instances(boxes, [0.9, 0.8], edge_stds=torch.tensor([[1.0, 2, 3, 4]] * 2))
-    result = PostProcessor(dict(max_per_img=1))(candidates, META, rescale)
+    (result,) = postprocess(dict(max_per_img=1), candidates, rescale=rescale)
     assert result.bboxes.tolist() == [box]
     assert result.edge_stds.tolist() == [stds]
 
 
+@pytest.mark.parametrize(
+    "nms", [dict(type="MNMS"), dict(type="soft_nms"), dict(max_num=9, class_agnostic=True)]
+)
+def test_a_batch_gives_what_its_images_give_alone(nms):
+    cfg = dict(nms=nms, nms_pre=150, max_per_img=12)
+    batch = [clustered(count, extent=80.0, seed=count) for count in (200, 0, 7, 160, 0)]
+    for together, candidates in zip(postprocess(cfg, *batch), batch, strict=True):
+        (alone,) = postprocess(cfg, candidates)
+        torch.testing.assert_close(dict(together.items()), dict(alone.items()))
+
+
 def test_fuses_before_it_clips():
     candidates = instances([[-2, 0, 10, 10], [1, 0, 10, 10]], [0.75, 0.5])
-    result = PostProcessor(dict(nms=dict(type="MNMS")))(candidates, META, rescale=False)
+    (result,) = postprocess(dict(nms=dict(type="MNMS")), candidates, rescale=False)
     assert result.bboxes.tolist() == [[0, 0, 10, 10]]
 
 

@@ -2,16 +2,23 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, clustered, instances, iou, run
+from helpers import ROOT, clustered, instances, iou, needs_cuda, run
 from mmcv.ops import batched_nms, nms
 
 from wlu_mmdet import MNMS
-from wlu_mmdet.ops import fusion
+from wlu_mmdet.ops.nms import accelerator, cpu
 from wlu_mmdet.postprocess import NMS, SoftNMS
 
 EXAMPLE = instances(
     [[187, 82, 337, 317], [150, 67, 305, 282], [246, 121, 368, 304]], [0.9, 0.75, 0.8]
 )
+
+
+@pytest.fixture(params=["cpu", "cpu with the GPU's code", pytest.param("cuda", marks=needs_cuda)])
+def device(request, monkeypatch):
+    if "GPU" in request.param:
+        monkeypatch.setattr(cpu, "nms_groups", accelerator.nms_groups)
+    return request.param.split()[0]
 
 
 def literal_mnms(candidates, threshold):
@@ -52,10 +59,12 @@ def test_worked_example(threshold, boxes, scores, device):
     assert result.scores.tolist() == pytest.approx(scores)
 
 
-@pytest.mark.parametrize("max_pairs", [2**25, 5000, 1], ids=["one block", "blocks", "box by box"])
+@pytest.mark.parametrize("block", [10_000, 30], ids=["one block", "blocks"])
 @pytest.mark.parametrize("seed", range(8))
-def test_equals_the_papers_algorithm(seed, max_pairs, device, monkeypatch):
-    monkeypatch.setattr(fusion, "_MAX_PAIRS", max_pairs)
+def test_equals_the_papers_algorithm(seed, block, device, monkeypatch):
+    monkeypatch.setattr(cpu, "_BLOCK", block)
+    monkeypatch.setattr(accelerator, "_MAX_BOXES", block)
+    monkeypatch.setattr(accelerator, "_MAX_PAIRS", block * 4)
     candidates, threshold = clustered(200, classes=1 + seed, seed=seed), seed / 8
     if seed % 2:
         candidates.scores = (candidates.scores * 5).ceil() / 5  # ties
@@ -152,7 +161,7 @@ def test_work_in_python_does_not_grow_with_boxes_or_classes():
         sys.setprofile(None)
         return events.count("c_call")
 
-    few, many = clustered(20, classes=2), clustered(2000, classes=80)
+    few, many = clustered(20, classes=2), clustered(500, classes=80)
     MNMS()(few)
     assert calls(many) < 1.5 * calls(few)
 

@@ -65,7 +65,7 @@ def test_edge_stds_agree_with_sampling():
     prior, mean = torch.tensor([[0.0, 0, 60, 20]]), torch.tensor([[0.5, 0.3, 0.4, -0.2]])
     variances = torch.tensor([[0.01, 0.02, 0.005, 0.01]])
     sampled = coder.decode(prior, mean + variances.sqrt() * torch.randn(50_000, 4), 16)
-    stds = variances_to_edge_stds(variances, coder.decode(prior, mean, 16), 16)
+    stds = variances_to_edge_stds(variances, coder.decode(prior, mean, 16), torch.tensor([[16]]))
     torch.testing.assert_close(stds[0], sampled.std(dim=0), rtol=0.02, atol=0)
 
 

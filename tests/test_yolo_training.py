@@ -2,6 +2,7 @@ import pytest
 import torch
 from helpers import build_model, clustered, instances, sample
 
+from wlu_mmdet.models.yolo import targets
 from wlu_mmdet.models.yolo.targets import assign_targets
 
 STOCK = "yolov3_tiny_bccd"
@@ -57,6 +58,38 @@ def test_box_losses_are_nll_tanh_of_the_positive_alone():
     losses = head.loss_by_feat(maps, variance_maps, [instances(box)], [{}])
     assert sum(losses["loss_xy"]).item() == pytest.approx(2 * 2 * 0.0591775, rel=1e-4)
     assert sum(losses["loss_wh"]).item() == pytest.approx(2 * 2 * 2.2296675, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "assigner",
+    [
+        {},
+        dict(gt_max_assign_all=False, min_pos_iou=0.3),
+        dict(pos_iou_thr=0.3, neg_iou_thr=(0.01, 0.4)),
+    ],
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_targets_equal_the_stock_assigners(seed, assigner, device, monkeypatch):
+    monkeypatch.setattr(targets, "_MAX_PAIRS", 2**24 if seed % 2 else 1)
+    head = build_model(**{f"train_cfg.assigner.{k}": v for k, v in assigner.items()}).bbox_head
+    torch.manual_seed(seed)
+    batch = []
+    for count in (60, 0, 3):  # whole pixels make ties, and IoUs of exactly 0.5
+        centres, reach = torch.randint(128, (count, 2)), torch.randint(4, 70, (count, 2))
+        boxes = torch.cat([centres - reach, centres + reach], dim=1)
+        batch.append(instances(boxes, labels=torch.randint(3, (count,))).to(device))
+    grids = [(128 // stride, 160 // stride) for stride in (32, 16, 8)]
+    priors = head.prior_generator.grid_priors(grids, device=device)
+    flags = [head.responsible_flags(grids, objects.bboxes, device) for objects in batch]
+    maps = [torch.zeros(3, 24, *grid, device=device) for grid in grids]
+    stock = head.get_targets([priors] * 3, flags, batch)
+    ours = assign_targets(head, maps, batch, [None] * 3)
+    for level, expected, negative in zip(ours, *stock, strict=True):
+        positive = expected[..., 4] > 0
+        assert torch.equal(torch.stack([level.images, level.anchors], 1), positive.nonzero())
+        assert torch.equal(level.counted, positive | negative.bool())
+        assert torch.equal(level.labels, expected[positive][:, 5:].argmax(dim=1))
+        torch.testing.assert_close(level.coordinates, expected[positive][:, :4])
 
 
 @pytest.mark.parametrize(
@@ -135,6 +168,7 @@ def test_one_seed_starts_both_heads_alike():
     ("options", "message"),
     [
         ({"bbox_head.loss_wh.type": "MSELoss"}, "loss_wh is MSELoss"),
+        ({"train_cfg.assigner.type": "MaxIoUAssigner"}, "must be GridAssigner"),
         ({"test_cfg.nms.iou_threshold": 2}, "iou_threshold"),
         ({"type": "WLUDetector", "bbox_head.type": "YOLOV3Head"}, "rescore needs variances"),
         (

@@ -1,20 +1,12 @@
-# A YOLO-wLU of 1 million parameters that trains from scratch on a CPU.
+# A YOLO-wLU of 0.4 million parameters that trains from scratch on a CPU.
 # A child gives the data, the number of classes and the number of epochs.
 _base_ = "../yolo_wlu_d53_416.py"
 
 model = dict(
     data_preprocessor=dict(mean=[128, 128, 128], std=[64, 64, 64], batch_augments=None),
-    backbone=dict(
-        _delete_=True,
-        type="ResNet",
-        depth=18,
-        stem_channels=16,
-        base_channels=16,
-        out_indices=(1, 2, 3),
-        norm_eval=False,
-    ),
-    neck=dict(in_channels=[128, 64, 32], out_channels=[64, 48, 32]),
-    bbox_head=dict(in_channels=[64, 48, 32], out_channels=[64, 48, 32]),
+    backbone=dict(_delete_=True, type="TinyPyramid"),
+    neck=None,
+    bbox_head=dict(in_channels=[96, 64, 32], out_channels=[64, 48, 32]),
 )
 channels_last = True
 

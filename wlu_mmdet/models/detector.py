@@ -8,10 +8,11 @@ from mmdet.registry import MODELS
 from mmdet.structures import SampleList
 from torch import Tensor
 
-from ..postprocess import PostProcessor
-from .yolo.decode import yolo_detections
+from ..postprocess import Frames, PostProcessor, by_image
+from .yolo.decode import yolo_candidates
 from .yolo.gaussian_head import GaussianYOLOV3Head
 from .yolo.loss import yolo_losses
+from .yolo.targets import require_stock_parts
 from .yolo.untrained import watch_loading
 
 
@@ -38,6 +39,7 @@ class WLUDetector(SingleStageDetector):
                 "test_cfg.rescore needs variances, which YOLOV3Head does not predict. "
                 "Set rescore=None, or use GaussianYOLOV3Head."
             )
+        require_stock_parts(self.bbox_head)
         watch_loading(self.bbox_head)
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict:
@@ -55,5 +57,7 @@ class WLUDetector(SingleStageDetector):
             return super().predict(batch_inputs, batch_data_samples, rescale)
         (pred_maps,) = self._forward(batch_inputs)
         metas = [sample.metainfo for sample in batch_data_samples]
-        detections = yolo_detections(head, pred_maps, None, metas, head.test_cfg, rescale)
-        return self.add_pred_to_datasample(batch_data_samples, detections)
+        candidates = yolo_candidates(head, pred_maps, None, head.test_cfg)
+        frames = Frames.of(metas, rescale, batch_inputs.device)
+        found = PostProcessor(head.test_cfg)(candidates, frames)
+        return self.add_pred_to_datasample(batch_data_samples, by_image(found, len(metas)))

@@ -1,15 +1,20 @@
 """Pure tensor functions. Boxes are (x1, y1, x2, y2) throughout."""
 
-from .fusion import fuse_groups, nms_groups
+from .boxes import box_centres, box_sizes, paired_iou
+from .fusion import fuse_groups
 from .likelihood import gaussian_log_density, lower_bound, nll_tanh
+from .nms import nms_groups
 from .variances import logits_to_variances, variances_to_edge_stds
 
 __all__ = [
+    "box_centres",
+    "box_sizes",
     "fuse_groups",
     "gaussian_log_density",
     "logits_to_variances",
     "lower_bound",
     "nll_tanh",
     "nms_groups",
+    "paired_iou",
     "variances_to_edge_stds",
 ]

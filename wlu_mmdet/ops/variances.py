@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from .boxes import box_sizes
 from .likelihood import lower_bound
 
 # A standard deviation of 1% of a cell or of the box's size, which is finer than labels are.
@@ -17,7 +18,7 @@ def logits_to_variances(logits: Tensor) -> Tensor:
     return lower_bound(logits.float(), floor).sigmoid()
 
 
-def variances_to_edge_stds(variances: Tensor, boxes: Tensor, stride: float) -> Tensor:
+def variances_to_edge_stds(variances: Tensor, boxes: Tensor, strides: Tensor) -> Tensor:
     """Propagate variances of YOLO's encoded coordinates to box edges, to first order.
 
     An edge is ``centre ± size / 2``. The centre moves by one stride per unit of x, and the size
@@ -26,12 +27,11 @@ def variances_to_edge_stds(variances: Tensor, boxes: Tensor, stride: float) -> T
     Args:
         variances: (N, 4), of the encoded x, y, w, h.
         boxes: (N, 4), decoded, in input pixels.
-        stride: Of the level that predicted them.
+        strides: (N, 1), of the levels that predicted them.
 
     Returns:
         (N, 4) standard deviations of x1, y1, x2, y2, in input pixels.
     """
-    half_sizes = (boxes[:, 2:] - boxes[:, :2]) / 2
-    of_centres = stride * variances[:, :2].sqrt()
-    of_half_sizes = half_sizes * variances[:, 2:].sqrt()
-    return of_centres.hypot(of_half_sizes).repeat(1, 2)
+    of_centres = variances[:, :2] * strides.square()
+    of_half_sizes = variances[:, 2:] * (box_sizes(boxes) / 2).square()
+    return (of_centres + of_half_sizes).sqrt().repeat(1, 2)

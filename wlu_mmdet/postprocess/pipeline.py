@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmdet.registry import TASK_UTILS
-from mmengine.structures import InstanceData
 
-from .instances import best_first, finite, first, larger_than, replace
+from ..ops import box_sizes
+from .fields import Fields, Frames, best_first, finite, first_of_each, take, where
 from .suppress import NMS, SoftNMS
 
 _MMCV_NAMES = {"nms": NMS, "soft_nms": SoftNMS}
@@ -31,41 +31,33 @@ class PostProcessor:
         self.nms_pre = test_cfg.get("nms_pre", -1)
         self.max_per_img = test_cfg.get("max_per_img", -1)
 
-    def __call__(
-        self,
-        candidates: InstanceData,
-        img_meta: Mapping[str, Any],
-        rescale: bool = True,
-        with_nms: bool = True,
-    ) -> InstanceData:
-        """Return one image's detections, best first.
+    def __call__(self, candidates: Fields, frames: Frames, with_nms: bool = True) -> Fields:
+        """Return a batch's detections, sorted by image and then best first.
 
         Args:
-            candidates: ``bboxes`` in input pixels, ``scores``, ``labels`` and any other fields.
-            img_meta: ``scale_factor`` and ``ori_shape`` if rescaling, else ``img_shape``.
-            rescale: Give boxes and ``edge_stds`` in pixels of the original image.
+            candidates: ``images``, ``bboxes`` in input pixels, ``scores``, ``labels`` and more.
+            frames: The pixels to give boxes and ``edge_stds`` in.
             with_nms: If false, return all that would have entered suppression.
         """
-        found = _rescaled(candidates, img_meta["scale_factor"]) if rescale else candidates
+        found = _rescaled(candidates, frames)
+        if self.rescore:
+            found = self.rescore.apply(found)
+        usable = finite(found) & (found["scores"] >= self.final_score_thr)
         if self.min_bbox_size >= 0:
-            found = larger_than(found, self.min_bbox_size)
-        found = finite(self.rescore(found) if self.rescore else best_first(found))
-        found = first(found[found.scores >= self.final_score_thr], self.nms_pre)
+            usable = usable & (box_sizes(found["bboxes"]).amin(dim=1) > self.min_bbox_size)
+        rows = best_first(found, where(usable))
+        found = take(found, first_of_each(found["images"], rows, self.nms_pre))
         if with_nms and self.suppress:
-            found = self.suppress(found)
-        found = _clipped(found, img_meta["ori_shape" if rescale else "img_shape"])
-        return first(found, self.max_per_img) if with_nms else found
+            found = self.suppress.apply(found)
+
+        boxes = found["bboxes"].relu().minimum(frames.limits.index_select(0, found["images"]))
+        rows = where(box_sizes(boxes).amin(dim=1) > 0)  # the others lie outside the image
+        rows = first_of_each(found["images"], rows, self.max_per_img if with_nms else -1)
+        return take({**found, "bboxes": boxes}, rows)
 
 
-def _rescaled(instances: InstanceData, scale_factor: tuple[float, float]) -> InstanceData:
-    """Undo a resize by (x, y) factors, in every field that is measured in pixels."""
-    scale = instances.bboxes.new_tensor(scale_factor).repeat(2)
-    in_pixels = {"bboxes", "edge_stds"}.intersection(instances.keys())
-    return replace(instances, **{name: instances[name] / scale for name in in_pixels})
-
-
-def _clipped(instances: InstanceData, shape: tuple[int, ...]) -> InstanceData:
-    """Clip boxes to an image of (height, width), and drop those with nothing inside it."""
-    height, width = shape[:2]
-    limits = instances.bboxes.new_tensor([width, height, width, height])
-    return larger_than(replace(instances, bboxes=instances.bboxes.clamp(min=0).minimum(limits)), 0)
+def _rescaled(found: Fields, frames: Frames) -> Fields:
+    """Undo the resize in every field that is measured in pixels."""
+    scales = frames.scales.index_select(0, found["images"])
+    in_pixels = [name for name in ("bboxes", "edge_stds") if name in found]
+    return {**found, **{name: found[name] / scales for name in in_pixels}}

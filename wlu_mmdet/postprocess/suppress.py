@@ -1,16 +1,16 @@
-"""NMS and its variants, on ``InstanceData``."""
+"""NMS and its variants."""
 
 from dataclasses import dataclass
 
 import torch
-from mmcv.ops import bbox_overlaps, soft_nms
+from mmcv.ops import soft_nms
 from mmdet.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..compat.mmcv_ops import require_ops
-from ..ops import fuse_groups, nms_groups
-from .instances import best_first, finite, first, replace
+from ..ops import fuse_groups, nms_groups, paired_iou
+from .fields import Fields, best_first, finite, first_of_each, on_instances, take, where
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Suppressor:
         iou_threshold: A box is suppressed by a better one that overlaps it by more than this.
         class_agnostic: Let boxes of different classes suppress each other.
         score_threshold: If positive, boxes with no higher score are dropped beforehand.
-        max_num: If positive, the most boxes to return.
+        max_num: If positive, the most boxes to return for an image.
         offset: 1 if a box includes its last row and column of pixels.
         split_thr: Has no effect: memory is bounded without it.
     """
@@ -42,35 +42,48 @@ class Suppressor:
 
         Of tied scores the earlier box wins. Boxes or scores that are not finite are dropped.
         """
-        require_ops(instances.bboxes.device)
-        instances = best_first(finite(instances))
+        return on_instances(
+            lambda found: self.apply(take(found, best_first(found, where(finite(found))))),
+            instances,
+        )
+
+    def apply(self, found: Fields) -> Fields:
+        """Suppress finite boxes that are sorted best first, each image's apart."""
+        require_ops(found["bboxes"].device)
         if self.score_threshold > 0:
-            instances = instances[instances.scores > self.score_threshold]
-        if not len(instances):
-            return instances
-        boxes = instances.bboxes.to(torch.float32, copy=True)  # mmcv's ops take nothing else
-        boxes[:, 2:] += self.offset
-        labels = torch.zeros_like(instances.labels) if self.class_agnostic else instances.labels
-        return first(self.suppress(instances, boxes, labels), self.max_num or -1)
+            found = take(found, where(found["scores"] > self.score_threshold))
+        boxes = found["bboxes"].float()  # mmcv's ops take nothing else
+        if self.offset:
+            boxes = boxes + boxes.new_tensor([0, 0, self.offset, self.offset])
+        groups = found["labels"] * 0 if self.class_agnostic else found["labels"]
+        if "images" in found:
+            groups = groups + found["images"] * 2**32
+        found, rows = self.suppress(found, boxes, groups)
+        if self.max_num > 0:
+            rows = first_of_each(found.get("images", groups.long() * 0), rows, self.max_num)
+        return take(found, rows)
 
-    def suppress(self, instances: InstanceData, boxes: Tensor, labels: Tensor) -> InstanceData:
-        """Suppress sorted ``instances``, judging their overlaps by ``boxes`` and ``labels``."""
+    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> tuple[Fields, Tensor]:
+        """Return the changed fields and the survivors' rows. Boxes of one group compete."""
         raise NotImplementedError
-
-
-def _leads(leaders: Tensor) -> Tensor:
-    return leaders == torch.arange(len(leaders), device=leaders.device)
 
 
 class NMS(Suppressor):
     """Plain per-class NMS, which is exact where ``batched_nms`` rounds its class offsets."""
 
-    def suppress(self, instances: InstanceData, boxes: Tensor, labels: Tensor) -> InstanceData:
-        return instances[_leads(nms_groups(boxes, labels, self.iou_threshold))]
+    find_leaders = staticmethod(nms_groups)
+
+    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> tuple[Fields, Tensor]:
+        leaders = self.find_leaders(boxes, groups, self.iou_threshold)
+        leads = leaders == torch.arange(leaders.size(0), device=leaders.device)
+        return self.fuse(found, boxes, leaders, leads), where(leads)
+
+    def fuse(self, found: Fields, boxes: Tensor, leaders: Tensor, leads: Tensor) -> Fields:
+        return found
 
 
 @TASK_UTILS.register_module()
-class MNMS(Suppressor):
+class MNMS(NMS):
     """NMS that moves each survivor to the mean of its group, weighted by ``score * IoU``.
 
     A group is a survivor and the boxes that it suppresses. Only coordinates change: the
@@ -82,14 +95,15 @@ class MNMS(Suppressor):
     tensor([[ 0.,  0., 10., 11.]])
     """
 
-    def suppress(self, instances: InstanceData, boxes: Tensor, labels: Tensor) -> InstanceData:
-        leaders = nms_groups(boxes, labels, self.iou_threshold)
-        leads = _leads(leaders)
-        # A box without area has a NaN IoU with itself.
-        ious = bbox_overlaps(boxes, boxes[leaders], aligned=True).masked_fill(leads, 1)
-        weights = (instances.scores * ious)[:, None]
-        fused = fuse_groups(instances.bboxes.to(weights.dtype), leaders, weights)
-        return replace(instances, bboxes=fused)[leads]
+    def fuse(self, found: Fields, boxes: Tensor, leaders: Tensor, leads: Tensor) -> Fields:
+        ious = paired_iou(boxes, boxes.index_select(0, leaders)).masked_fill(leads, 1)
+        weights = self.weights(found, ious[:, None])
+        fused, spreads = fuse_groups(found["bboxes"].to(weights.dtype), leaders, weights)
+        return {**found, "bboxes": fused, "spreads": spreads}
+
+    def weights(self, found: Fields, ious: Tensor) -> Tensor:
+        """Weigh each box (N, 1) or each edge (N, 4), given its (N, 1) IoU with its survivor."""
+        return found["scores"][:, None] * ious
 
 
 @dataclass
@@ -101,12 +115,13 @@ class SoftNMS(Suppressor):
     min_score: float = 1e-3
     method: str = "linear"
 
-    def suppress(self, instances: InstanceData, boxes: Tensor, labels: Tensor) -> InstanceData:
+    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> tuple[Fields, Tensor]:
         options = (self.iou_threshold, self.sigma, self.min_score, self.method)
-        kept, scores = [], []
-        for label in labels.unique():
-            members = (labels == label).nonzero().squeeze(1)
-            decayed, order = soft_nms(boxes[members], instances.scores[members].float(), *options)
-            kept.append(members[order])
-            scores.append(decayed[:, 4])
-        return best_first(replace(instances[torch.cat(kept)], scores=torch.cat(scores)))
+        scores = found["scores"].to(torch.float32, copy=True)
+        kept = torch.zeros_like(scores, dtype=torch.bool)
+        for group in groups.unique():
+            members = where(groups == group)
+            decayed, order = soft_nms(boxes[members], scores[members], *options)
+            scores[members[order]], kept[members[order]] = decayed[:, 4], True
+        found = {**found, "scores": scores}
+        return found, best_first(found, where(kept))

@@ -10,10 +10,11 @@ from mmengine.model import bias_init_with_prob
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from ...postprocess import PostProcessor
+from ...postprocess import Frames, PostProcessor, by_image
 from ..losses import LikelihoodLoss
-from .decode import yolo_detections
+from .decode import yolo_candidates
 from .loss import yolo_losses
+from .targets import require_stock_parts
 from .untrained import watch_loading
 
 # That of a position spread evenly over its cell, which is all that an untrained head knows.
@@ -39,6 +40,7 @@ class GaussianYOLOV3Head(YOLOV3Head):
                     f"{name} is {type(loss).__name__}, which cannot train variances. "
                     f"Use {name}=dict(_delete_=True, type='NLLTanhLoss')."
                 )
+        require_stock_parts(self)
         PostProcessor(self.test_cfg or {})  # a mistake in test_cfg fails now, not after training
         watch_loading(self)
 
@@ -85,6 +87,6 @@ class GaussianYOLOV3Head(YOLOV3Head):
         with_nms: bool = True,
     ) -> list[InstanceData]:
         cfg = self.test_cfg if cfg is None else cfg
-        return yolo_detections(
-            self, pred_maps, variance_maps, batch_img_metas, cfg, rescale, with_nms
-        )
+        candidates = yolo_candidates(self, pred_maps, variance_maps, cfg)
+        frames = Frames.of(batch_img_metas, rescale, pred_maps[0].device)
+        return by_image(PostProcessor(cfg)(candidates, frames, with_nms), len(batch_img_metas))

@@ -1,0 +1,34 @@
+"""Per-class NMS that also says which survivor suppressed each box.
+
+mmcv's kernels know no classes, so each class is moved to a place of its own. That rounds the
+coordinates, which can tip an IoU over the threshold, so both backends check mmcv's answer against
+the true boxes and mend it.
+"""
+
+import torch
+from torch import Tensor
+
+from . import accelerator, cpu
+
+
+def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+    """Find the survivor of per-class NMS that each box belongs to.
+
+    A box is suppressed by the first survivor of its class whose IoU with it is strictly above
+    the threshold.
+
+    Args:
+        boxes: (N, 4), finite, float32, best first within a class. Order settles tied scores.
+        labels: (N,) integers.
+
+    Returns:
+        (N,) index of the survivor that suppresses each box. A survivor has its own index.
+
+    >>> boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 9], [0, 0, 10, 9]])
+    >>> nms_groups(boxes, torch.tensor([0, 0, 1]), 0.5)
+    tensor([0, 0, 2])
+    """
+    if not len(boxes):
+        return torch.zeros_like(labels, dtype=torch.long)
+    backend = cpu if boxes.is_cpu else accelerator
+    return backend.nms_groups(boxes.detach(), labels, iou_threshold)

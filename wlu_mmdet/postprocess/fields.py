@@ -1,0 +1,95 @@
+"""The boxes of a whole batch, as a dict of tensors with one row per box.
+
+``images`` holds each box's index in the batch. Working on the batch at once keeps the number of
+waits for a GPU constant, and a plain dict is several times faster to index than ``InstanceData``.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+Fields = dict[str, Tensor]
+
+# Fields that steps hand to each other, and that detections do not carry.
+_INTERNAL = ("images", "cells", "spreads")
+
+
+class Frames(NamedTuple):
+    """The pixels in which each image's detections are wanted. Both are (B, 4), as x, y, x, y."""
+
+    scales: Tensor  # input pixels per such pixel
+    limits: Tensor  # the image's size in such pixels
+
+    @classmethod
+    def of(
+        cls, metas: Sequence[Mapping[str, Any]], rescale: bool, device: torch.device | str
+    ) -> "Frames":
+        """Take the original images' frames if ``rescale``, else those of the network's inputs."""
+        scales = [[*meta["scale_factor"][:2]] * 2 if rescale else [1] * 4 for meta in metas]
+        limits = [[*meta["ori_shape" if rescale else "img_shape"][1::-1]] * 2 for meta in metas]
+        return cls(*torch.tensor([scales, limits], dtype=torch.float32, device=device))
+
+
+def take(found: Fields, rows: Tensor) -> Fields:
+    return {name: values.index_select(0, rows) for name, values in found.items()}
+
+
+def where(mask: Tensor) -> Tensor:
+    return mask.nonzero().squeeze(1)
+
+
+def finite(found: Fields) -> Tensor:
+    """Mark the rows without a NaN or an infinity in their box or score."""
+    return (found["bboxes"] * 0).sum(dim=1) + found["scores"] * 0 == 0  # faster than isfinite
+
+
+def best_first(found: Fields, rows: Tensor) -> Tensor:
+    """Order ``rows`` by image, then by falling score. Ties keep their order."""
+    keys = found["scores"].double()
+    if "images" in found:
+        keys = keys - 2 * found["images"]  # a detector's scores are at most 1
+    return rows.index_select(0, keys.index_select(0, rows).argsort(descending=True, stable=True))
+
+
+def first_of_each(groups: Tensor, rows: Tensor, count: int) -> Tensor:
+    """Keep the first ``count`` of ``rows`` in each group, or all if ``count`` is negative.
+
+    ``groups[rows]`` must be sorted and not negative.
+    """
+    if count < 0:
+        return rows
+    groups = groups.index_select(0, rows)
+    count_earlier = torch.cat([groups.new_full((count,), -1), groups])[: groups.size(0)]
+    return rows[groups != count_earlier]
+
+
+def require_field(found: Fields, name: str, user: object) -> Tensor:
+    """Return a field that only models with uncertainty predict."""
+    if name not in found:
+        raise ValueError(
+            f"{type(user).__name__} needs `{name}`, which this model does not predict. "
+            "Use GaussianYOLOV3Head, or take it out of test_cfg."
+        )
+    return found[name]
+
+
+def by_image(found: Fields, batch_size: int) -> list[InstanceData]:
+    """Split rows that are sorted by image."""
+    bounds = torch.arange(batch_size + 1, device=found["images"].device)
+    counts = torch.searchsorted(found["images"], bounds).diff().tolist()
+    parts = {name: found[name].split(counts) for name in found if name not in _INTERNAL}
+    return [InstanceData(**{name: parts[name][i] for name in parts}) for i in range(batch_size)]
+
+
+def on_instances(step: Callable[[Fields], Fields], instances: InstanceData) -> InstanceData:
+    """Run a step on one image's instances, and return new ones with their other fields kept."""
+    read = ("bboxes", "scores", "labels", "variances", "edge_stds")
+    found = {name: instances[name] for name in read if name in instances}
+    found["rows"] = torch.arange(len(instances), device=instances.scores.device)
+    found = step(found)
+    result = instances[found["rows"]]
+    result.set_data({name: found[name] for name in ("bboxes", "scores") if name in found})
+    return result
