@@ -6,6 +6,8 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 CLASSIC := .conda
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
+# The tests' models are small, so one process per core beats one thread per core.
+PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install demo test test-classic lint
 
@@ -15,7 +17,7 @@ demo: install
 	$(BIN)/wlu demo
 
 test: lint
-	$(BIN)/python -m pytest
+	$(call PYTEST,$(BIN))
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,7 +25,7 @@ lint: install
 	$(BIN)/mypy
 
 test-classic: $(CLASSIC)/installed
-	$(CLASSIC)/bin/python -m pytest
+	$(call PYTEST,$(CLASSIC)/bin)
 
 # openmim 0.3.9 pins, through its dependencies, a setuptools too old for current torch.
 .venv/installed: pyproject.toml setup.py tools/install_mmcv.py

@@ -11,6 +11,7 @@ dependencies:
   - openmim
   - pip
   - pytest
+  - pytest-xdist
   - python-build
   - setuptools<80
   - tqdm

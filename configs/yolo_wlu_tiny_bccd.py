@@ -24,4 +24,4 @@ test_dataloader = val_dataloader
 val_evaluator = dict(ann_file=os.path.join(data_root, "val.json"))
 test_evaluator = val_evaluator
 
-train_cfg = dict(max_epochs=40)
+train_cfg = dict(max_epochs=30)

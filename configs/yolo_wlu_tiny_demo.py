@@ -3,13 +3,18 @@ _base_ = "./_base_/yolo_wlu_tiny.py"
 
 data_root = "work_dirs/demo/scenes/"
 model = dict(
+    # The tiles are of much the same size, so one level with one anchor learns them all.
+    backbone=dict(channels=[16, 32, 48], out_strides=[8]),
     bbox_head=dict(
         num_classes=2,
-        # The tiles are of much the same size, so one anchor on the finest level learns them all.
-        anchor_generator=dict(base_sizes=[[(120, 120)], [(80, 80)], [(36, 36)]]),
-        loss_xy=dict(loss_weight=6.0),
-        loss_wh=dict(loss_weight=6.0),
-    )
+        in_channels=[32],
+        out_channels=[32],
+        featmap_strides=[8],
+        anchor_generator=dict(base_sizes=[[(36, 36)]], strides=[8]),
+        loss_xy=dict(loss_weight=12.0),
+        loss_wh=dict(loss_weight=12.0),
+    ),
+    test_cfg=dict(rescore=dict(delta=1e-3)),
 )
 
 train_pipeline = [

@@ -75,6 +75,9 @@ def test_mim_trains_and_tests(way, scenes, tmp_path):
 def test_mim_trains_the_papers_config(scenes, tmp_path):
     options = scene_options(scenes) | {
         "model.backbone.init_cfg": None,
+        "train_dataloader.dataset.pipeline.4.scale": (128, 128),  # the resize and the padding
+        "train_dataloader.dataset.pipeline.7.size": (128, 128),
+        "default_hooks.checkpoint.save_optimizer": False,
         "train_dataloader.batch_size": 1,
         "train_cfg.max_iters": 1,
         "val_dataloader.dataset.indices": 1,

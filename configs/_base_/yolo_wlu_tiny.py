@@ -1,4 +1,4 @@
-# A YOLO-wLU of 0.4 million parameters that trains from scratch on a CPU.
+# A YOLO-wLU of 0.2 million parameters that trains from scratch on a CPU.
 # A child gives the data, the number of classes and the number of epochs.
 _base_ = "../yolo_wlu_d53_416.py"
 
@@ -6,7 +6,7 @@ model = dict(
     data_preprocessor=dict(mean=[128, 128, 128], std=[64, 64, 64], batch_augments=None),
     backbone=dict(_delete_=True, type="TinyPyramid"),
     neck=None,
-    bbox_head=dict(in_channels=[96, 64, 32], out_channels=[64, 48, 32]),
+    bbox_head=dict(in_channels=[64, 48, 24], out_channels=[48, 48, 24]),
 )
 channels_last = True
 

@@ -1,6 +1,8 @@
 """A backbone and neck in one, small enough to train from scratch on a CPU."""
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from mmcv.cnn import ConvModule
 from mmdet.registry import MODELS
@@ -15,36 +17,40 @@ def _conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> ConvModu
 
 @MODELS.register_module()
 class TinyPyramid(BaseModule):
-    """A dozen plain convolutions, down to stride 32 and back up to stride 8.
+    """A few plain convolutions, down to a coarse stride and back up to stride 8.
 
     On a CPU, small networks spend most of their time on their finest maps and on the overhead
     of each layer. So this one starts with 4 x 4 patches, and has few, dense layers.
 
     Args:
-        channels: At strides 4, 8, 16 and 32.
-        out_strides: The maps to return, in this order, out of 8, 16 and 32.
+        channels: At strides 4, 8, 16 and so on.
+        out_strides: The maps to return, in this order. The finest is 8.
     """
 
     def __init__(
         self,
-        channels: Sequence[int] = (24, 32, 64, 96),
+        channels: Sequence[int] = (16, 24, 48, 64),
         out_strides: Sequence[int] = (32, 16, 8),
         init_cfg: dict | None = None,
     ) -> None:
         super().__init__(init_cfg)
-        self.out_strides = out_strides
+        self.out_levels = [int(math.log2(stride / 8)) for stride in out_strides]
         self.stem = _conv(3, channels[0], size=4, stride=4)
-        self.down = nn.ModuleList(_conv(*channels[i : i + 2], stride=2) for i in range(3))
+        self.down = nn.ModuleList(
+            _conv(fine, coarse, stride=2) for fine, coarse in pairwise(channels)
+        )
         self.refine = nn.ModuleList(_conv(width, width) for width in channels[1:])
-        self.up = nn.ModuleList(_conv(channels[i + 1], channels[i], size=1) for i in (1, 2))
-        self.merge = nn.ModuleList(_conv(width, width) for width in channels[1:3])
+        self.up = nn.ModuleList(
+            _conv(coarse, fine, size=1) for fine, coarse in pairwise(channels[1:])
+        )
+        self.merge = nn.ModuleList(_conv(width, width) for width in channels[1:-1])
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         x, maps = self.stem(images), []
         for down, refine in zip(self.down, self.refine, strict=True):
             x = down(x)
             maps.append(x := x + refine(x))
-        for level in (1, 0):
+        for level in reversed(range(len(self.up))):
             context = interpolate(self.up[level](maps[level + 1]), scale_factor=2.0)
             maps[level] = self.merge[level](maps[level] + context)
-        return tuple(maps[(8, 16, 32).index(stride)] for stride in self.out_strides)
+        return tuple(maps[level] for level in self.out_levels)
