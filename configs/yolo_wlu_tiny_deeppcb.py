@@ -32,7 +32,11 @@ dataset = dict(data_root=data_root, metainfo=metainfo)
 train_dataloader = dict(
     batch_size=2,
     dataset=dict(
-        **dataset, ann_file="train.json", data_prefix=dict(img="train/"), pipeline=train_pipeline
+        **dataset,
+        ann_file="train.json",
+        data_prefix=dict(img="train/"),
+        indices=850,  # the last 150 images are set aside for calibration
+        pipeline=train_pipeline,
     ),
 )
 val_dataloader = dict(
@@ -44,5 +48,5 @@ test_dataloader = val_dataloader
 val_evaluator = dict(ann_file=os.path.join(data_root, "test.json"))
 test_evaluator = val_evaluator
 
-train_cfg = dict(max_epochs=7)
+train_cfg = dict(max_epochs=8)
 optim_wrapper = dict(optimizer=dict(lr=0.01))

@@ -116,6 +116,7 @@ def test_the_papers_config_trains_resizes_resumes_and_evaluates(real_data, tmp_p
             data_root=str(coco), ann_file=f"{split}.json", data_prefix=dict(img=split), indices=8
         )
     cfg.val_evaluator.ann_file = cfg.test_evaluator.ann_file = str(coco / "val.json")
+    cfg.train_dataloader.num_workers = cfg.val_dataloader.num_workers = 0
     cfg.train_dataloader.batch_size, cfg.train_cfg.max_iters = 1, 20
     _, first = recorded_training(cfg)
     assert first.shapes == [(608, 608)] * 10 + [first.shapes[10]] * 10

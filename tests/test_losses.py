@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from wlu_mmdet import NLLTanhLoss
+from wlu_mmdet.models.losses import GaussianNLLLoss, KLLoss, LaplaceNLLLoss
 from wlu_mmdet.ops import logits_to_variances, nll_tanh
 
 
@@ -47,10 +48,11 @@ def test_an_outlier_keeps_its_gradient(dtype):
     assert mean.grad.item() == pytest.approx(-300, rel=0.01)
 
 
+@pytest.mark.parametrize("loss", [NLLTanhLoss, GaussianNLLLoss, KLLoss, LaplaceNLLLoss])
 @pytest.mark.parametrize("collapsed", [0.0, 1e-30, 1e-12, 1e-8])
-def test_a_collapsed_variance_is_pushed_up(collapsed):
+def test_a_collapsed_variance_is_pushed_up(collapsed, loss):
     mean, variance, target = leaves(0.0, collapsed, 5.0)
-    loss = NLLTanhLoss()(mean, variance, target)
+    loss = loss()(mean, variance, target)
     loss.backward()
     assert loss.isfinite()
     assert -math.inf < mean.grad < 0
@@ -91,3 +93,23 @@ def test_reductions(init, call, multiple):
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_nothing_costs_nothing(reduction):
     assert NLLTanhLoss(reduction)(*torch.ones(3, 0, 2)) == 0
+
+
+def test_the_other_losses_equal_their_definitions():
+    mean, target = torch.randn(2, 500)
+    variance = 0.01 + torch.rand(500)
+    error = (target - mean).abs()
+    expected = {
+        GaussianNLLLoss: -torch.distributions.Normal(mean, variance.sqrt()).log_prob(target),
+        LaplaceNLLLoss: -torch.distributions.Laplace(mean, (variance / 2).sqrt()).log_prob(target),
+        KLLoss: torch.where(error < 1, error**2 / 2, error - 0.5) / variance + variance.log() / 2,
+    }
+    for loss, values in expected.items():
+        torch.testing.assert_close(loss("none")(mean, variance, target), values)
+
+
+def test_beta_scales_the_gradients_and_keeps_the_best_variance():
+    mean, variance, target = leaves(0.0, 0.04, 0.2)
+    GaussianNLLLoss(beta=0.5)(mean, variance, target).backward()
+    assert mean.grad.item() == pytest.approx(-1)
+    assert variance.grad.item() == pytest.approx(0, abs=1e-6)

@@ -4,6 +4,7 @@ from helpers import clustered, instances
 
 from wlu_mmdet import UncertaintyScore
 from wlu_mmdet.postprocess import Frames, PostProcessor, by_image
+from wlu_mmdet.postprocess.rescore import EdgeScore, GaussianScore
 
 META = dict(img_shape=(100, 200), ori_shape=(400, 400), scale_factor=(0.5, 0.25))
 APART = [[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]]
@@ -29,6 +30,13 @@ def test_uncertainty_score():
     assert result.labels.tolist() == [1, 2, 0]
     assert torch.equal(result.variances, candidates.variances[[1, 2, 0]])
     assert torch.equal(candidates.scores, uncertain_first().scores)
+
+
+def test_the_other_scores():
+    variances, stds = torch.tensor([[0.01, 0.04, 0.09, 0.04]]), torch.tensor([[1.0, 2, 3, 10]])
+    box = instances([[0, 0, 10, 20]], [0.5], variances=variances, edge_stds=stds)
+    assert GaussianScore()(box).scores.item() == pytest.approx(0.5 * 0.8)
+    assert EdgeScore(strength=4)(box).scores.item() == pytest.approx(0.5 * 0.3678794)
 
 
 def test_uncertainty_score_needs_variances():

@@ -1,3 +1,4 @@
+import math
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ from mmcv.ops import batched_nms, nms
 from wlu_mmdet import MNMS
 from wlu_mmdet.ops.nms import accelerator, cpu
 from wlu_mmdet.postprocess import NMS, SoftNMS
+from wlu_mmdet.postprocess.suppress import VarianceMNMS, VarianceVoting
 
 EXAMPLE = instances(
     [[187, 82, 337, 317], [150, 67, 305, 282], [246, 121, 368, 304]], [0.9, 0.75, 0.8]
@@ -106,6 +108,30 @@ def test_awkward_boxes(suppress, boxes, labels, kept, device):
     result = suppress(0.45)(candidates.to(device)).cpu()
     assert result.index.tolist() == kept
     assert torch.equal(result.bboxes, candidates.bboxes[kept])
+
+
+def test_variance_voting_equals_softer_nms(device):
+    candidates = clustered(150, classes=1)
+    candidates.edge_stds = 0.5 + 3 * torch.rand(150, 4)
+    boxes, remaining = (
+        candidates.bboxes.tolist(),
+        candidates.scores.argsort(descending=True).tolist(),
+    )
+    expected = []
+    while remaining:  # every remaining box votes, not just the group
+        ious = {i: iou(boxes[remaining[0]], boxes[i]) for i in remaining}
+        nearness = torch.tensor([[math.exp(-((1 - o) ** 2) / 0.01)] for o in ious.values()])
+        weights = nearness / candidates.edge_stds[remaining] ** 2
+        expected.append((weights * candidates.bboxes[remaining]).sum(0) / weights.sum(0))
+        remaining = [i for i in remaining if ious[i] <= 0.45]
+    result = VarianceVoting()(candidates.to(device)).cpu()
+    torch.testing.assert_close(result.bboxes, torch.stack(expected))
+
+
+def test_variance_mnms_trusts_each_boxs_certain_edges():
+    stds = torch.tensor([[1.0, 1, 1, 2], [1, 1, 1, 1]])
+    pair = instances([[0, 0, 10, 10], [0, 0, 10, 20]], [0.8, 0.4], edge_stds=stds)
+    assert VarianceMNMS()(pair).bboxes.tolist() == [[0, 0, 10, 15]]
 
 
 def test_an_iou_at_the_threshold_does_not_suppress(device):

@@ -103,8 +103,12 @@ def test_another_projects_config_trains_with_mmdetections_own_script(scenes, tmp
 def test_two_cpu_processes_on_loopback(scenes, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    (tmp_path / "ours.py").write_text(
+        "_base_ = __import__('wlu_mmdet').config('yolo_wlu_tiny_demo.py')\n"
+        "val_evaluator = dict(_delete_=True, type='UncertaintyMetric', score_thr=0)\n"
+    )
     output = run(
-        *("-m", "mim", "train", "wlu_mmdet", "yolo_wlu_tiny_demo.py"),
+        *("-m", "mim", "train", "wlu_mmdet", "ours.py"),
         *("--launcher", "pytorch", "--gpus", 2, "--port", port),
         *cfg_options(scene_options(scenes) | BRIEF | {"train_dataloader.batch_size": 2}),
         cwd=tmp_path,
@@ -112,7 +116,8 @@ def test_two_cpu_processes_on_loopback(scenes, tmp_path):
         GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
     )
     assert "Epoch(train) [1][4/4]" in output  # 16 images, 2 processes, 2 images each
-    assert mean_ap(output) >= 0
+    true, false = (float(re.findall(rf"wlu/{k}_50: ([\d.]+)", output)[-1]) for k in ("TP", "FP"))
+    assert true + false == 5 * 100  # each of 5 images once, though 2 processes load 6
 
 
 @pytest.mark.parametrize(

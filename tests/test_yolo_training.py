@@ -170,7 +170,7 @@ def test_one_seed_starts_both_heads_alike():
         ({"bbox_head.loss_wh.type": "MSELoss"}, "loss_wh is MSELoss"),
         ({"train_cfg.assigner.type": "MaxIoUAssigner"}, "must be GridAssigner"),
         ({"test_cfg.nms.iou_threshold": 2}, "iou_threshold"),
-        ({"type": "WLUDetector", "bbox_head.type": "YOLOV3Head"}, "rescore needs variances"),
+        ({"type": "WLUDetector", "bbox_head.type": "YOLOV3Head"}, "needs `variances`"),
         (
             {
                 "type": "WLUDetector",
@@ -184,3 +184,12 @@ def test_one_seed_starts_both_heads_alike():
 def test_mistakes_fail_when_the_model_is_built(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build_model(**options)
+
+
+def test_gaussian_yolov3_weighs_large_boxes_less():
+    def loss(weigh):
+        torch.manual_seed(0)
+        model = build_model(**{"bbox_head.weigh_by_size": weigh})
+        return sum(model.loss(torch.ones(2, 3, 64, 96), [sample([[0, 0, 48, 32]])] * 2)["loss_wh"])
+
+    assert (loss(True) / loss(False)).item() == pytest.approx((2 - 0.25) / 2)

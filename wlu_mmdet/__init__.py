@@ -6,6 +6,7 @@ require_mmcv()  # before mmdet is imported, whose own errors give no remedy
 
 from .compat import checkpoints  # noqa: E402
 from .compat.runner import WLURunner  # noqa: E402
+from .evaluation import UncertaintyMetric  # noqa: E402
 from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
 from .paths import config  # noqa: E402
 from .postprocess import MNMS, UncertaintyScore  # noqa: E402
@@ -16,6 +17,7 @@ __all__ = [
     "MNMS",
     "GaussianYOLOV3Head",
     "NLLTanhLoss",
+    "UncertaintyMetric",
     "UncertaintyScore",
     "WLUDetector",
     "WLURunner",

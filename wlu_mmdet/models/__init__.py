@@ -1,8 +1,16 @@
 """The losses, the head and the detector that configs name."""
 
+from .darknet.network import DarknetNetwork
 from .detector import WLUDetector
 from .losses import LikelihoodLoss, NLLTanhLoss
 from .tiny import TinyPyramid
 from .yolo.gaussian_head import GaussianYOLOV3Head
 
-__all__ = ["GaussianYOLOV3Head", "LikelihoodLoss", "NLLTanhLoss", "TinyPyramid", "WLUDetector"]
+__all__ = [
+    "DarknetNetwork",
+    "GaussianYOLOV3Head",
+    "LikelihoodLoss",
+    "NLLTanhLoss",
+    "TinyPyramid",
+    "WLUDetector",
+]

@@ -8,7 +8,8 @@ from mmdet.registry import MODELS
 from mmdet.structures import SampleList
 from torch import Tensor
 
-from ..postprocess import Frames, PostProcessor, by_image
+from ..postprocess import Fields, Frames, PostProcessor, by_image
+from ..postprocess.fields import require_fields
 from .yolo.decode import yolo_candidates
 from .yolo.gaussian_head import GaussianYOLOV3Head
 from .yolo.loss import yolo_losses
@@ -34,11 +35,7 @@ class WLUDetector(SingleStageDetector):
                 "WLUDetector supports YOLOV3Head and GaussianYOLOV3Head, "
                 f"not {type(self.bbox_head).__name__}."
             )
-        if PostProcessor(self.test_cfg or {}).rescore:
-            raise ValueError(
-                "test_cfg.rescore needs variances, which YOLOV3Head does not predict. "
-                "Set rescore=None, or use GaussianYOLOV3Head."
-            )
+        require_fields(PostProcessor(self.test_cfg or {}).needs, present=())
         require_stock_parts(self.bbox_head)
         watch_loading(self.bbox_head)
 
@@ -52,12 +49,13 @@ class WLUDetector(SingleStageDetector):
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
     ) -> SampleList:
-        head = self.bbox_head
-        if isinstance(head, GaussianYOLOV3Head):
-            return super().predict(batch_inputs, batch_data_samples, rescale)
-        (pred_maps,) = self._forward(batch_inputs)
         metas = [sample.metainfo for sample in batch_data_samples]
-        candidates = yolo_candidates(head, pred_maps, None, head.test_cfg)
         frames = Frames.of(metas, rescale, batch_inputs.device)
-        found = PostProcessor(head.test_cfg)(candidates, frames)
+        found = PostProcessor(self.test_cfg)(self.candidates(batch_inputs), frames)
         return self.add_pred_to_datasample(batch_data_samples, by_image(found, len(metas)))
+
+    def candidates(self, batch_inputs: Tensor) -> Fields:
+        """Run the network, and decode the boxes that post-processing starts from."""
+        pred_maps, *variance_maps = self._forward(batch_inputs)
+        variances = variance_maps[0] if variance_maps else None
+        return yolo_candidates(self.bbox_head, pred_maps, variances, self.test_cfg)

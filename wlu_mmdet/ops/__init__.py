@@ -2,7 +2,13 @@
 
 from .boxes import box_centres, box_sizes, paired_iou
 from .fusion import fuse_groups
-from .likelihood import gaussian_log_density, lower_bound, nll_tanh
+from .likelihood import (
+    gaussian_log_density,
+    kl_smooth_l1,
+    laplace_log_density,
+    lower_bound,
+    nll_tanh,
+)
 from .nms import nms_groups
 from .variances import logits_to_variances, variances_to_edge_stds
 
@@ -11,6 +17,8 @@ __all__ = [
     "box_sizes",
     "fuse_groups",
     "gaussian_log_density",
+    "kl_smooth_l1",
+    "laplace_log_density",
     "logits_to_variances",
     "lower_bound",
     "nll_tanh",

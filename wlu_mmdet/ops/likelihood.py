@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
 
 # The gradient by the variance goes as (error / variance)^2. This keeps it finite in float32.
 _MIN_VARIANCE = 1e-12
@@ -30,11 +31,15 @@ def lower_bound(values: Tensor, bound: float) -> Tensor:
     return _LowerBound.apply(values, bound)
 
 
-def gaussian_log_density(mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
-    """Return ln N(target; mean, variance), in float32 or better whatever the inputs are."""
+def _promoted(mean: Tensor, variance: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the error and a safe variance, in float32 or better whatever the inputs are."""
     dtype = torch.promote_types(mean.dtype, torch.float32)
-    error = target.to(dtype) - mean.to(dtype)
-    variance = lower_bound(variance.to(dtype), _MIN_VARIANCE)
+    return target.to(dtype) - mean.to(dtype), lower_bound(variance.to(dtype), _MIN_VARIANCE)
+
+
+def gaussian_log_density(mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+    """Return ln N(target; mean, variance)."""
+    error, variance = _promoted(mean, variance, target)
     return -0.5 * (error.square() / variance + variance.log() + math.log(2 * math.pi))
 
 
@@ -50,3 +55,17 @@ def nll_tanh(mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
     low, high = _LOG_DENSITY_RANGE
     squashed = log_density.clamp(low, high).exp().tanh().log()
     return -torch.where(log_density < low, log_density, squashed)
+
+
+def kl_smooth_l1(mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+    """Return Softer-NMS's loss: smoothL1(error) / variance + ln(variance) / 2."""
+    error, variance = _promoted(mean, variance, target)
+    distance = smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
+    return distance / variance + variance.log() / 2
+
+
+def laplace_log_density(mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+    """Return the log density of the Laplace distribution with this mean and variance."""
+    error, variance = _promoted(mean, variance, target)
+    scale = (variance / 2).sqrt()
+    return -error.abs() / scale - (2 * scale).log()

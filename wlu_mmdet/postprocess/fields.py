@@ -4,7 +4,7 @@
 waits for a GPU constant, and a plain dict is several times faster to index than ``InstanceData``.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,14 +66,14 @@ def first_of_each(groups: Tensor, rows: Tensor, count: int) -> Tensor:
     return rows[groups != count_earlier]
 
 
-def require_field(found: Fields, name: str, user: object) -> Tensor:
-    """Return a field that only models with uncertainty predict."""
-    if name not in found:
-        raise ValueError(
-            f"{type(user).__name__} needs `{name}`, which this model does not predict. "
-            "Use GaussianYOLOV3Head, or take it out of test_cfg."
-        )
-    return found[name]
+def require_fields(needed: Iterable[str], present: Container[str]) -> None:
+    """Raise ``ValueError`` if a kind of uncertainty is needed, but not predicted."""
+    for name in needed:
+        if name and name not in present:
+            raise ValueError(
+                f"A step of test_cfg needs `{name}`, which this model does not predict. "
+                "Use GaussianYOLOV3Head, or choose another `rescore` or `nms`."
+            )
 
 
 def by_image(found: Fields, batch_size: int) -> list[InstanceData]:

@@ -31,6 +31,11 @@ class PostProcessor:
         self.nms_pre = test_cfg.get("nms_pre", -1)
         self.max_per_img = test_cfg.get("max_per_img", -1)
 
+    @property
+    def needs(self) -> set[str]:
+        """The fields of uncertainty that the candidates must have."""
+        return {step.needs for step in (self.rescore, self.suppress) if step and step.needs}
+
     def __call__(self, candidates: Fields, frames: Frames, with_nms: bool = True) -> Fields:
         """Return a batch's detections, sorted by image and then best first.
 

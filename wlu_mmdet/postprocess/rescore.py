@@ -6,11 +6,14 @@ from mmdet.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from .fields import Fields, best_first, on_instances, require_field, take
+from ..ops import box_sizes
+from .fields import Fields, best_first, on_instances, require_fields, take
 
 
 class Rescorer:
     """Base of the classes that ``test_cfg.rescore`` selects. Subclasses give ``factors``."""
+
+    needs = "variances"
 
     def __call__(self, instances: InstanceData) -> InstanceData:
         """Return the instances with their new scores, best first."""
@@ -22,6 +25,7 @@ class Rescorer:
         return on_instances(rescored, instances)
 
     def apply(self, found: Fields) -> Fields:
+        require_fields([self.needs], found)
         return {**found, "scores": found["scores"] * self.factors(found)}
 
     def factors(self, found: Fields) -> Tensor:
@@ -45,5 +49,33 @@ class UncertaintyScore(Rescorer):
             raise ValueError(f"delta must be positive, not {self.delta}.")
 
     def factors(self, found: Fields) -> Tensor:
-        product = require_field(found, "variances", self).float().prod(dim=1)
+        product = found["variances"].float().prod(dim=1)
         return self.delta / (self.delta + product)
+
+
+@TASK_UTILS.register_module()
+class GaussianScore(Rescorer):
+    """Gaussian YOLOv3's score: multiply by 1 less the mean of the four standard deviations."""
+
+    def factors(self, found: Fields) -> Tensor:
+        return 1 - found["variances"].float().sqrt().mean(dim=1)
+
+
+@TASK_UTILS.register_module()
+@dataclass
+class EdgeScore(Rescorer):
+    """Multiply each score by ``exp(-strength * u)``, u being its mean edge std over its size.
+
+    A box loses IoU in proportion to u, whatever its size and level.
+    """
+
+    strength: float = 4.0
+    needs = "edge_stds"
+
+    def __post_init__(self) -> None:
+        if not self.strength >= 0:
+            raise ValueError(f"strength must not be negative, but is {self.strength}.")
+
+    def factors(self, found: Fields) -> Tensor:
+        relative = found["edge_stds"] / box_sizes(found["bboxes"]).repeat(1, 2)
+        return (relative.mean(dim=1) * -self.strength).exp()

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from ..compat.mmcv_ops import require_ops
 from ..ops import fuse_groups, nms_groups, paired_iou
-from .fields import Fields, best_first, finite, first_of_each, on_instances, take, where
+from .fields import (
+    Fields,
+    best_first,
+    finite,
+    first_of_each,
+    on_instances,
+    require_fields,
+    take,
+    where,
+)
 
 
 @dataclass
@@ -32,6 +41,7 @@ class Suppressor:
     max_num: int = -1
     offset: int = 0
     split_thr: int | None = None
+    needs = ""  # a field of uncertainty
 
     def __post_init__(self) -> None:
         if not 0 <= self.iou_threshold <= 1:
@@ -49,6 +59,7 @@ class Suppressor:
 
     def apply(self, found: Fields) -> Fields:
         """Suppress finite boxes that are sorted best first, each image's apart."""
+        require_fields([self.needs], found)
         require_ops(found["bboxes"].device)
         if self.score_threshold > 0:
             found = take(found, where(found["scores"] > self.score_threshold))
@@ -104,6 +115,34 @@ class MNMS(NMS):
     def weights(self, found: Fields, ious: Tensor) -> Tensor:
         """Weigh each box (N, 1) or each edge (N, 4), given its (N, 1) IoU with its survivor."""
         return found["scores"][:, None] * ious
+
+
+@TASK_UTILS.register_module()
+@dataclass
+class VarianceMNMS(MNMS):
+    """M-NMS that also divides each edge's weight by its standard deviation to the ``power``."""
+
+    power: float = 2.0
+    needs = "edge_stds"
+
+    def weights(self, found: Fields, ious: Tensor) -> Tensor:
+        return super().weights(found, ious) * found["edge_stds"].clamp(min=1e-4) ** -self.power
+
+
+@TASK_UTILS.register_module()
+@dataclass
+class VarianceVoting(MNMS):
+    """Softer-NMS's fusion: each edge weighs ``exp(-(1 - IoU)^2 / temperature) / variance``.
+
+    Only a survivor's group votes. At the default settings, any other box would weigh under 1e-13.
+    """
+
+    temperature: float = 0.01
+    needs = "edge_stds"
+
+    def weights(self, found: Fields, ious: Tensor) -> Tensor:
+        nearness = ((1 - ious).square() / -self.temperature).exp()
+        return nearness / found["edge_stds"].clamp(min=1e-4).square()
 
 
 @dataclass

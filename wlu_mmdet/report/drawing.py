@@ -16,6 +16,7 @@ def draw_detections(
     """Return an RGB copy of ``image``, enlarged by ``zoom``, with the detections on it.
 
     If they have ``edge_stds``, each edge gets a band of one standard deviation on either side.
+    If they have ``scores``, each gets a caption.
     """
     size = (round(image.width * zoom), round(image.height * zoom))
     picture = image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
@@ -34,6 +35,8 @@ def draw_detections(
             draw.rectangle((x1, low, x2, high), fill=fill)
         draw.rectangle((x1, y1, x2, y2), outline=_colour(label), width=max(1, min(size) // 400))
 
+    if "scores" not in detections:
+        return picture
     # Captions go over all bands, and the best detection's over the others.
     for (box, band, label), score in zip(rows[::-1], detections.scores.tolist()[::-1], strict=True):
         caption = f"{class_names[label]} {score:.2f}"

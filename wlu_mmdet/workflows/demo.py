@@ -13,7 +13,9 @@ from PIL import Image
 from ..data.scenes import CLASSES, write_scenes
 from ..paths import config
 from ..report.drawing import draw_detections, grid
-from .training import quietly, save_weights, train
+from .common.configs import copy_config
+from .common.models import save_model
+from .common.training import quietly, train
 
 _TRAIN_IMAGES, _VAL_IMAGES = 800, 100
 _SHOWN_SCORE = 0.3
@@ -29,6 +31,15 @@ class DemoResult:
     ranked_right: float  # the share of (blurred, sharp) pairs with the blurred edge less certain
     picture: Path
 
+    def __str__(self) -> str:
+        return (
+            f"mAP on unseen scenes: {self.mean_ap:.3f}\n"
+            f"Median predicted std: {self.sharp_std:.1f} px on sharp edges, "
+            f"{self.blurred_std:.1f} px on blurred ones\n"
+            f"A blurred edge is less certain than a sharp one in {self.ranked_right:.1%} of pairs\n"
+            f"Picture: {self.picture}"
+        )
+
 
 def demo(out: Path) -> DemoResult:
     """Write the scenes, ``config.py``, ``model.pth`` and ``detections.png`` into ``out``."""
@@ -42,12 +53,12 @@ def demo(out: Path) -> DemoResult:
     for split in ("train", "val", "test"):
         cfg[f"{split}_dataloader"].dataset.data_root = str(val_file.parent)
     cfg.val_evaluator.ann_file = cfg.test_evaluator.ann_file = str(val_file)
-    cfg.dump(out / "config.py")
-    cfg.work_dir = str(out / "training")
 
-    runner = train(cfg, "Training")
+    training = copy_config(cfg)
+    training.work_dir = str(out / "training")
+    runner = train(training, "Training")
     model = runner.model.eval()
-    save_weights(model, dict(classes=CLASSES), out / "model.pth")
+    save_model(model, cfg, CLASSES, out)
     with quietly(), torch.no_grad():
         samples = [s.cpu() for batch in runner.val_dataloader for s in model.val_step(batch)]
     for sample in samples:

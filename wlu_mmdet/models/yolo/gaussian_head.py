@@ -28,12 +28,17 @@ class GaussianYOLOV3Head(YOLOV3Head):
     It takes the stock head's arguments, but ``loss_xy`` and ``loss_wh`` must be likelihood
     losses. The variances have convolutions of their own, so a stock checkpoint loads with only
     ``convs_variance`` missing. Detections carry ``variances`` and ``edge_stds``.
+
+    Args:
+        weigh_by_size: Weigh each box's loss by (2 - w * h) / 2, with w and h as shares of the
+            input, as Gaussian YOLOv3 does.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, weigh_by_size: bool = False, **kwargs: Any) -> None:
         kwargs.setdefault("loss_xy", dict(type="NLLTanhLoss"))
         kwargs.setdefault("loss_wh", dict(type="NLLTanhLoss"))
         super().__init__(*args, **kwargs)
+        self.weigh_by_size = weigh_by_size
         for name in ("loss_xy", "loss_wh"):
             if not isinstance(loss := getattr(self, name), LikelihoodLoss):
                 raise TypeError(

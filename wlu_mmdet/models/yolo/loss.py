@@ -37,10 +37,10 @@ def yolo_losses(
 def _level_losses(
     head: YOLOV3Head, pred_map: Tensor, variance_map: Tensor | None, targets: LevelTargets
 ) -> dict[str, Tensor]:
-    def on_positives(loss: nn.Module, *inputs: Tensor) -> Tensor:
+    def on_positives(loss: nn.Module, *inputs: Tensor, weight: Tensor | None = None) -> Tensor:
         # The stock head's "mean" is over all anchors, positive or not.
         count = targets.counted.numel() * inputs[0].shape[1]
-        return loss(*inputs, avg_factor=count if loss.reduction == "mean" else None)
+        return loss(*inputs, weight=weight, avg_factor=count if loss.reduction == "mean" else None)
 
     where = (head.num_base_priors, targets.images, targets.anchors)
     positives = at_anchors(pred_map, *where)
@@ -51,8 +51,10 @@ def _level_losses(
         loss_wh = on_positives(head.loss_wh, wh, target_wh)
     else:
         variances = logits_to_variances(at_anchors(variance_map, *where))
-        loss_xy = on_positives(head.loss_xy, xy.sigmoid(), variances[:, :2], target_xy)
-        loss_wh = on_positives(head.loss_wh, wh, variances[:, 2:], target_wh)
+        weight = 1 - targets.areas[:, None] / 2 if head.weigh_by_size else None
+        xy = xy.sigmoid()
+        loss_xy = on_positives(head.loss_xy, xy, variances[:, :2], target_xy, weight=weight)
+        loss_wh = on_positives(head.loss_wh, wh, variances[:, 2:], target_wh, weight=weight)
 
     smoothing = head.one_hot_smoother
     classes = one_hot(targets.labels, head.num_classes) * (1.0 - smoothing)

@@ -26,7 +26,7 @@ class LevelTargets(NamedTuple):
 
     images: Tensor  # (P,) index in the batch
     anchors: Tensor  # (P,) index in the level
-    boxes: Tensor  # (P, 4) in input pixels
+    areas: Tensor  # (P,) as a share of the input, at most 1
     coordinates: Tensor  # (P, 4) encoded x, y, w, h
     labels: Tensor  # (P,)
     counted: Tensor  # (B, anchors) true where objectness is trained
@@ -71,9 +71,8 @@ def assign_targets(
         images, anchors = (level_matches >= 0).nonzero(as_tuple=True)
         objects = (images, level_matches[images, anchors])
         coordinates = head.bbox_coder.encode(level_priors[anchors], boxes[objects], stride)
-        targets.append(
-            LevelTargets(images, anchors, boxes[objects], coordinates, labels[objects], counted)
-        )
+        areas = (box_sizes(boxes[objects]) / extent).prod(dim=1).clamp(max=1)
+        targets.append(LevelTargets(images, anchors, areas, coordinates, labels[objects], counted))
     return targets
 
 

@@ -4,6 +4,7 @@ The bookkeeping is in NumPy, whose calls on small arrays cost a third of torch's
 """
 
 from itertools import chain, pairwise
+from typing import SupportsFloat
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ def _moved_apart(boxes: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, flo
     return moved, 8 * np.spacing(np.abs(moved).max()) / smallest + 1e-6
 
 
-def _match(boxes: np.ndarray, min_iou: float) -> np.ndarray:
+def _match(boxes: np.ndarray, min_iou: SupportsFloat) -> np.ndarray:
     """Run NMS regardless of class, suppressing at ``IoU >= min_iou``, and index the leaders."""
     scored = np.column_stack([boxes, -np.arange(len(boxes), dtype=np.float32)])
     groups = ext_module.nms_match(torch.from_numpy(scored), iou_threshold=float(min_iou))

@@ -2,16 +2,14 @@
 
 import contextlib
 import io
-from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from tqdm import tqdm
 
-from ..compat.runner import WLURunner
+from ...compat.runner import WLURunner
 
 
 class _ProgressHook(Hook):
@@ -40,11 +38,3 @@ def train(cfg: Config, title: str) -> Runner:
         runner.register_hook(_ProgressHook(title))
         runner.train()
     return runner
-
-
-def save_weights(model: torch.nn.Module, dataset_meta: dict, path: Path) -> None:
-    """Write a checkpoint for prediction: the weights and the class names."""
-    state = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
-    partial = path.with_suffix(".partial")
-    torch.save(dict(state_dict=state, meta=dict(dataset_meta=dataset_meta)), partial)
-    partial.replace(path)

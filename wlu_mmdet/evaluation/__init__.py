@@ -1,0 +1,5 @@
+"""Measure detections against labels, in NumPy."""
+
+from .metric import UncertaintyMetric
+
+__all__ = ["UncertaintyMetric"]

@@ -1,0 +1,83 @@
+"""The evaluator that sits beside ``CocoMetric``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mmdet.datasets import CocoDataset
+from mmdet.registry import METRICS
+from mmengine.evaluator import BaseMetric
+
+from .errors import false_positives_to_find, positives_at_score, rank_correlations
+from .matching import match, objects_table
+from .precision import average_precision
+
+IOUS = (0.5, 0.75, 0.9)
+_FIELDS = ("bboxes", "scores", "labels", "variances", "edge_stds")
+
+
+@METRICS.register_module()
+class UncertaintyMetric(BaseMetric):
+    """AP90, true and false positives, and how well uncertainty ranks errors.
+
+    Args:
+        ann_file: The COCO file, as for ``CocoMetric``. Without it, the objects are those that the
+            pipeline loads, which must be in pixels of the original image.
+        score_thr: The fixed score at which positives are counted.
+        recalls: The recall at which false positives are counted, at IoU 0.5, 0.75 and 0.9.
+    """
+
+    default_prefix = "wlu"
+
+    def __init__(
+        self,
+        ann_file: str | None = None,
+        score_thr: float = 0.3,
+        recalls: Sequence[float] = (0.5, 0.25, 0.02),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if len(recalls) != len(IOUS):
+            raise ValueError(f"recalls needs one value for each IoU of {IOUS}.")
+        self.ann_file, self.score_thr, self.recalls = ann_file, score_thr, np.array(recalls)
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
+        for sample in data_samples:
+            found = sample["pred_instances"]
+            found = {name: found[name].cpu().numpy() for name in _FIELDS if name in found}
+            self.results.append(
+                (sample["img_id"], found, None if self.ann_file else _loaded(sample))
+            )
+
+    def compute_metrics(self, results: list) -> dict[str, float]:
+        ids, found, instances = zip(*sorted(results, key=lambda result: result[0]), strict=True)
+        if self.ann_file:
+            dataset = CocoDataset(self.ann_file, metainfo=self.dataset_meta, data_prefix=dict(img=""), test_mode=True)
+            infos = map(dataset.get_data_info, range(len(dataset)))
+            by_id = {info["img_id"]: info["instances"] for info in infos}
+            instances = tuple(by_id[image_id] for image_id in ids)
+        detections = {name: np.concatenate([part[name] for part in found]) for name in found[0]}
+        detections["images"] = np.repeat(range(len(found)), [len(part["scores"]) for part in found])
+        matches = match(detections, objects_table(instances), IOUS)
+
+        metrics = {"AP90": average_precision(matches)[2]}
+        true, false = positives_at_score(matches, self.score_thr)
+        wanted = np.ceil(self.recalls * matches.counted.sum()).astype(int)
+        at_recall = false_positives_to_find(matches, wanted)
+        for name, counts in (("TP", true), ("FP", false), ("FP_at_recall", at_recall)):
+            metrics |= {f"{name}_{iou * 100:.0f}": n for iou, n in zip(IOUS, counts, strict=True)}
+        metrics |= {f"rank_corr_{name}": rho for name, rho in rank_correlations(matches).items()}
+        return {name: float(value) for name, value in metrics.items()}
+
+
+def _loaded(sample: dict) -> list[dict]:
+    """Turn the objects that the pipeline loaded back into a dataset's ``instances``."""
+    if "bboxes" not in sample.get("gt_instances", ()):
+        raise ValueError("UncertaintyMetric needs ann_file, or LoadAnnotations in the pipeline.")
+    parts = (sample["gt_instances"], sample.get("ignored_instances"))
+    return [
+        dict(bbox=box, bbox_label=label, ignore_flag=crowd)
+        for crowd, part in enumerate(parts)
+        if part
+        for box, label in zip(part["bboxes"].tolist(), part["labels"].tolist(), strict=True)
+    ]

@@ -1,0 +1,72 @@
+"""COCO's average precision, and its paired bootstrap over images.
+
+A resample only changes how often each image counts. So boxes are matched once, and all resamples
+are scored together as weights.
+"""
+
+import numpy as np
+
+from .matching import Matches
+
+RESAMPLES = 500
+_RECALLS = np.linspace(0, 1, 101)
+_MAX_CELLS = 2**23  # resamples times detections at once
+
+
+def average_precision(matches: Matches, weights: np.ndarray | None = None) -> np.ndarray:
+    """Return AP in [0, 1] at each threshold, averaged over the classes that have objects.
+
+    Args:
+        weights: (R, images): how often each image counts. Without it, each counts once.
+
+    Returns:
+        (R, T), or (T,) without ``weights``. NaN where there are no objects.
+    """
+    found, objects = matches.detections, matches.objects
+    if weights is None:
+        count = max(found["images"].max(initial=0), objects["images"].max(initial=0)) + 1
+        return average_precision(matches, np.ones((1, count)))[0]
+
+    total, classes = np.zeros((len(weights), len(matches.matched))), np.zeros((len(weights), 1))
+    for label in np.unique(objects["labels"][matches.counted]):
+        rows = np.flatnonzero(found["labels"] == label)
+        with_objects = objects["images"][matches.counted & (objects["labels"] == label)]
+        wanted = weights @ np.bincount(with_objects, minlength=weights.shape[1])[:, None]
+        classes += wanted > 0
+        step = max(_MAX_CELLS // max(len(rows), 1), 1)
+        for part in (slice(start, start + step) for start in range(0, len(weights), step)):
+            total[part] += _of_class(
+                weights[part][:, found["images"][rows]],
+                matches.matched[:, rows] >= 0,
+                matches.ignored[:, rows],
+                wanted[part].clip(min=1),
+            )
+    return total / np.where(classes > 0, classes, np.nan)
+
+
+def _of_class(
+    weights: np.ndarray, true: np.ndarray, ignored: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """(R, N) weights, (T, N) marks and (R, 1) objects -> (R, T). Only true positives raise AP."""
+    seen, columns = weights.cumsum(axis=1), []
+    for hits, skipped in zip(true, ignored, strict=True):
+        right = weights[:, hits].cumsum(axis=1)
+        left_out = np.pad(weights[:, skipped].cumsum(axis=1), [(0, 0), (1, 0)])
+        precision = right / (seen[:, hits] - left_out[:, skipped.cumsum()[hits]]).clip(min=1)
+        envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+        recalls_reached = _RECALLS.searchsorted(right / wanted, side="right")
+        columns.append((envelope * np.diff(recalls_reached, prepend=0)).sum(axis=1))
+    return np.stack(columns, axis=1) / len(_RECALLS)
+
+
+def resamples(image_count: int) -> np.ndarray:
+    """Return (1 + RESAMPLES, images) weights: the data as it is, then seeded resamples of it."""
+    shares = np.full(image_count, 1 / image_count)
+    drawn = np.random.default_rng(0).multinomial(image_count, shares, RESAMPLES)
+    return np.vstack([np.ones(image_count), drawn])
+
+
+def with_interval(values: np.ndarray) -> dict[str, float]:
+    """Summarise a statistic of :func:`resamples` as its ``value`` and 95% ``low`` and ``high``."""
+    low, high = np.nanpercentile(values[1:], [2.5, 97.5])
+    return dict(value=float(values[0]), low=float(low), high=float(high))

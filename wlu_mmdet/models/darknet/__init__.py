@@ -1,0 +1,1 @@
+"""Darknet's YOLOv3 family: reading its files, and running its layers."""

@@ -1,0 +1,98 @@
+"""An ablation's results as Markdown and as one self-contained page."""
+
+import base64
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from . import plots
+from .tables import Table, interval, number
+
+
+def markdown(results: Mapping[str, Any]) -> str:
+    return "\n".join(table.markdown() for table in _tables(results))
+
+
+def html_page(results: Mapping[str, Any], example: Mapping[str, Image.Image]) -> str:
+    figures = {"Gains": plots.gains(results["rows"])}
+    if results["uncertainty"]:
+        title = f"Uncertainty against error: {results['shown']}"
+        figures[title] = plots.uncertainty_against_error(results["uncertainty"])
+    if results["delta_sweep"]:
+        figures[f"The effect of delta: {results['shown']}"] = plots.delta_sweep(
+            results["delta_sweep"]
+        )
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    pages.filters["inline"] = _data_url
+    return pages.get_template("ablation.html").render(
+        results=results, tables=_tables(results), figures=figures, example=example
+    )
+
+
+def _data_url(picture: Image.Image) -> str:
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _tables(results: Mapping[str, Any]) -> list[Table]:
+    return [accuracy_table(results), _false_positive_table(results), _cost_table(results)]
+
+
+def accuracy_table(results: Mapping[str, Any]) -> Table:
+    rows, metrics = results["rows"], ["mAP", "AP50", "AP75", "AP90"]
+    references = list(rows[0]["gains"])[:2]
+
+    def gain(values: Mapping[str, Any]) -> str:
+        spread = values["seed_std"]
+        return interval(values) + ("" if spread is None else f" ± {spread:.1f}")
+
+    table = Table(
+        "Accuracy",
+        ["Method", *metrics, *(f"Gain over {name}" for name in references)],
+        [
+            [row["name"], *(number(row[name]) for name in metrics)]
+            + ["" if name == row["name"] else gain(row["gains"][name]) for name in references]
+            for row in rows
+        ],
+        "In brackets is the 95% interval of a paired bootstrap over images.",
+    )
+    if results["seeds"]:
+        table.header.insert(1, "Weight")
+        for cells, row in zip(table.rows, rows, strict=True):
+            cells.insert(1, f"{row['weight']:g}")
+        table.note += (
+            " After ± is the standard deviation over seeds."
+            " Weights were chosen on a split of the training data."
+        )
+    return table
+
+
+def _false_positive_table(results: Mapping[str, Any]) -> Table:
+    def counts(row: Mapping[str, Any], name: str) -> str:
+        return " / ".join(number(count, ",.0f") for count in row[name])
+
+    rows, score = results["rows"], results["fixed_score"]
+    names = ("true_at_score", "false_at_score", "false_at_recall")
+    return Table(
+        "False positives at IoU 0.5 / 0.75 / 0.9",
+        ["Method", f"True at score {score}", f"False at score {score}", "False at equal recall"],
+        [[row["name"], *(counts(row, name) for name in names)] for row in rows],
+        "Lowering every score cuts the count at a fixed score for nothing. At equal recall, every "
+        f"row has found {counts(rows[0], 'true_at_recall')} objects.",
+    )
+
+
+def _cost_table(results: Mapping[str, Any]) -> Table:
+    return Table(
+        "Cost",
+        ["Method", "Parameters", "GFLOPs", "ms per image"],
+        [
+            [row["name"], f"{row['parameters']:,}", f"{row['flops'] / 1e9:.4f}", f"{row['ms']:.2f}"]
+            for row in results["rows"]
+        ],
+        f"Batch 1, on {results['hardware']}. A multiply-add is two FLOPs.",
+    )

@@ -1,0 +1,61 @@
+"""The figures of a report. They use no pyplot, so they need no display and leave no state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+
+def _panels(count: int, height: float = 3.0, **options: Any) -> tuple[Figure, np.ndarray]:
+    figure = Figure((11, height), dpi=110, layout="constrained")
+    axes = figure.subplots(1, count, squeeze=False, **options)[0]
+    for axis in axes:
+        axis.grid(alpha=0.25)
+        axis.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _picture(figure: Figure) -> Image.Image:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def _floats(values: Any) -> np.ndarray:
+    return np.array(list(values), float)  # None becomes NaN, which is not drawn
+
+
+def gains(rows: Sequence[Mapping[str, Any]]) -> Image.Image:
+    """Each row's gain over the first, with its interval and its seeds."""
+    figure, (axis,) = _panels(1, height=0.9 + 0.3 * len(rows))
+    for y, row in enumerate(rows):
+        gain = row["gains"][rows[0]["name"]]
+        axis.plot(_floats([gain["low"], gain["high"]]), [y, y], color="C0", linewidth=3, alpha=0.5)
+        axis.plot(_floats([gain["value"]]), [y], "o", color="C0")
+        axis.plot(_floats(gain["by_seed"]), [y] * len(gain["by_seed"]), "|", color="black")
+    axis.axvline(0, color="grey", linewidth=1)
+    axis.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    axis.invert_yaxis()
+    axis.set_xlabel(f"mAP over {rows[0]['name']}: mean, 95% interval, and a tick for each seed")
+    return _picture(figure)
+
+
+def uncertainty_against_error(curves: Mapping[str, Mapping[str, Any]]) -> Image.Image:
+    figure, axes = _panels(4)
+    for axis, (name, curve) in zip(axes, curves.items(), strict=False):  # x, y, w, h come first
+        axis.plot(curve["error"], curve["std"], "o-")
+        (rho,) = _floats([curve["rank_correlation"]])
+        axis.set(title=f"{name}: rank correlation {rho:.2f}", xlabel="error / box size")
+    axes[0].set_ylabel("mean predicted std")
+    return _picture(figure)
+
+
+def delta_sweep(sweep: Sequence[Mapping[str, float]]) -> Image.Image:
+    figure, axes = _panels(3)
+    for axis, name in zip(axes, ("mAP", "AP75", "APm"), strict=True):
+        axis.semilogx([point["delta"] for point in sweep], _floats(p[name] for p in sweep), "o-")
+        axis.set(title=name, xlabel="delta")
+    return _picture(figure)

@@ -1,0 +1,31 @@
+"""A titled table of text, for the terminal, Markdown and HTML."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tabulate import tabulate
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+    def markdown(self) -> str:
+        body = tabulate(self.rows, self.header, "github", disable_numparse=True)
+        return "\n\n".join(filter(None, [f"## {self.title}", body, self.note])) + "\n"
+
+
+def number(value: float | None, spec: str = ".1f") -> str:
+    return "n/a" if value is None or value != value else format(value, spec)
+
+
+def interval(gain: Mapping[str, float], spec: str = "+.1f") -> str:
+    """Format a ``value`` with its ``low`` and ``high``.
+
+    >>> interval(dict(value=1.24, low=-0.1, high=2.5))
+    '+1.2 (-0.1, +2.5)'
+    """
+    return "{} ({}, {})".format(*(number(gain[key], spec) for key in ("value", "low", "high")))

@@ -1,0 +1,65 @@
+"""The rows of an ablation. Each takes its method from a shipped config."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mmengine.config import Config, ConfigDict
+
+from ...paths import config
+
+BASELINE, TUNED_BASELINE, PAPER = "YOLOv3", "YOLOv3, tuned weight", "YOLO-wLU"
+
+
+@dataclass
+class Row:
+    name: str
+    config_name: str
+    tuned: bool = True  # whether the weight of its box loss is chosen on the tuning split
+
+    @cached_property
+    def _model(self) -> ConfigDict:
+        return Config.fromfile(config(self.config_name)).model
+
+    @property
+    def head(self) -> dict[str, Any]:
+        """The keys of ``bbox_head`` that make the method."""
+        keys = ("type", "loss_xy", "loss_wh", "weigh_by_size")
+        return {key: value for key, value in self._model.bbox_head.to_dict().items() if key in keys}
+
+    def test_cfg(self, own: ConfigDict) -> dict[str, Any]:
+        """Put the method's rescoring and suppression among a config's own thresholds."""
+        method = self._model.test_cfg.to_dict()
+        rescore, own_rescore = method.get("rescore"), own.get("rescore")
+        if rescore and own_rescore and rescore["type"] == own_rescore["type"]:
+            rescore = dict(own_rescore)
+        nms = {**method["nms"], "iou_threshold": own.nms.iou_threshold}
+        return {**own.to_dict(), "rescore": rescore, "nms": nms}
+
+
+TRAINED_ROWS = (
+    Row(BASELINE, "yolov3_d53_416", tuned=False),
+    Row("YOLOv3 + Soft-NMS", "yolov3_d53_416_soft_nms", tuned=False),
+    Row("YOLOv3 + M-NMS", "yolov3_d53_416_mnms", tuned=False),
+    Row(TUNED_BASELINE, "yolov3_d53_416"),
+    Row("YOLOv3, tuned weight + M-NMS", "yolov3_d53_416_mnms"),
+    Row("Gaussian YOLOv3", "gaussian_yolov3_d53_416"),
+    Row("Softer-NMS", "softer_nms_d53_416"),
+    Row("NLL-Tanh", "yolo_wlu_d53_416_loss"),
+    Row("NLL-Tanh + score", "yolo_wlu_d53_416_loss_score"),
+    Row("NLL-Tanh + M-NMS", "yolo_wlu_d53_416_loss_mnms"),
+    Row(PAPER, "yolo_wlu_d53_416"),
+    Row("Recommended", "yolo_wlu_d53_416_recommended"),
+)
+
+# For a given checkpoint. Rows that need uncertainty which it does not predict are left out.
+POST_PROCESSING_ROWS = (
+    Row("NMS", "yolov3_d53_416"),
+    Row("Soft-NMS", "yolov3_d53_416_soft_nms"),
+    Row("M-NMS", "yolov3_d53_416_mnms"),
+    Row("Gaussian YOLOv3's score + NMS", "gaussian_yolov3_d53_416"),
+    Row("Variance voting", "softer_nms_d53_416"),
+    Row("Score + NMS", "yolo_wlu_d53_416_loss_score"),
+    Row("Score + M-NMS", "yolo_wlu_d53_416"),
+    Row("Recommended", "yolo_wlu_d53_416_recommended"),
+)

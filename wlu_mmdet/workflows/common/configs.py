@@ -1,0 +1,44 @@
+"""Read, copy and write configs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.registry import init_default_scope
+
+from ...paths import config
+
+
+def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> Config:
+    """Read a config and apply ``--cfg-options``. Like mim, find a shipped one by its name."""
+    shipped = not Path(path).exists() and Path(path).parent.parts[:1] in ((), ("configs",))
+    cfg = Config.fromfile(config(Path(path).name) if shipped else path)
+    cfg.merge_from_dict(dict(options or {}))
+    init_default_scope(cfg.get("default_scope") or "mmdet")
+    return cfg
+
+
+def copy_config(cfg: Config) -> Config:
+    """Copy deeply, into a config that skips the slow formatting each time that it is logged."""
+    return Config(cfg.to_dict(), format_python_code=False)
+
+
+def config_text(cfg: Config) -> str:
+    """Return the config as a Python file that needs no other."""
+    return Config(literal(cfg.to_dict())).pretty_text + "\n"
+
+
+class _Text(str):
+    def __repr__(self) -> str:
+        # MMEngine fills in `{{ ... }}` wherever it stands in a file, before Python reads it.
+        return super().__repr__().replace("{{", r"\x7b\x7b")
+
+
+def literal(value: Any) -> Any:
+    """Return ``value`` with strings whose ``repr`` stays text in a config file."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(literal, value))
+    return _Text(value) if isinstance(value, str) else value

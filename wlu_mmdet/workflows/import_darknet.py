@@ -1,0 +1,78 @@
+"""``wlu import-darknet``: turn a Darknet model into an MMDetection config and checkpoint."""
+
+import copy
+from pathlib import Path
+
+from mmdet.datasets import CocoDataset
+from mmdet.registry import MODELS
+from mmengine.config import Config
+
+from ..models.darknet.cfg import Architecture, read_cfg
+from ..models.darknet.weights import load_weights
+from ..paths import config
+from .common.configs import load_config
+from .common.models import require_free_model, save_model
+
+# Darknet's coco.names has Pascal VOC's words for six classes, which COCO's files do not use.
+_COCO_SPELLING = dict(
+    motorbike="motorcycle",
+    aeroplane="airplane",
+    sofa="couch",
+    pottedplant="potted plant",
+    diningtable="dining table",
+    tvmonitor="tv",
+)
+
+
+def import_darknet(
+    cfg_file: Path, weights: Path, names: Path, out: Path, overwrite: bool = False
+) -> None:
+    """Write ``config.py`` and ``model.pth`` into ``out``."""
+    require_free_model(out, overwrite)
+    net, classes = read_cfg(cfg_file), _read_names(names)
+    if len(classes) != net.classes:
+        raise ValueError(
+            f"{names} has {len(classes)} names, but the cfg has {net.classes} classes."
+        )
+    cfg = _config(net, classes)
+    model = MODELS.build(copy.deepcopy(cfg.model))
+    load_weights(model, weights)
+    save_model(model, cfg, classes, out)
+
+
+def _read_names(path: Path) -> tuple[str, ...]:
+    try:
+        names = tuple(filter(None, map(str.strip, path.read_text("utf-8-sig").splitlines())))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text.") from None
+    respelt = tuple(_COCO_SPELLING.get(name, name) for name in names)
+    return respelt if respelt == CocoDataset.METAINFO["classes"] else names
+
+
+def _config(net: Architecture, classes: tuple[str, ...]) -> Config:
+    """Put the network into the stock-head baseline, which reads COCO from ``data/coco``."""
+    cfg = load_config(config("yolov3_d53_416"))
+    channels, strides = [lv.channels for lv in net.levels], [lv.stride for lv in net.levels]
+    outputs = [level.source for level in net.levels]
+    cfg.model.backbone = dict(type="DarknetNetwork", layers=net.layers, outputs=outputs)
+    cfg.model.neck = cfg.model.data_preprocessor.batch_augments = None
+    cfg.model.data_preprocessor.pad_size_divisor = max(stride for _, stride in net.shapes)
+    cfg.model.test_cfg.final_score_thr = 0
+    cfg.model.bbox_head.update(
+        num_classes=net.classes,
+        in_channels=channels,
+        out_channels=channels,
+        featmap_strides=strides,
+        anchor_generator=dict(base_sizes=[lv.anchors for lv in net.levels], strides=strides),
+        conv_cfg=dict(type="SkippedConv"),
+        norm_cfg=None,
+        act_cfg=None,
+    )
+
+    cfg.test_pipeline[1].update(scale=net.size, keep_ratio=False)  # Darknet stretches
+    cfg.train_pipeline = [step for step in cfg.train_pipeline if step.type != "Pad"]
+    cfg.train_pipeline[4] = cfg.test_pipeline[1]
+    for split in ("train", "val", "test"):
+        pipeline = cfg.train_pipeline if split == "train" else cfg.test_pipeline
+        cfg[f"{split}_dataloader"].dataset.update(pipeline=pipeline, metainfo=dict(classes=classes))
+    return cfg
