@@ -45,6 +45,8 @@ train_dataloader = dict(
     dataset=dict(pipeline=train_pipeline),
 )
 
+tta_model = dict(type="WLUTTAModel", tta_cfg=dict(nms=dict(type="MNMS"), max_per_img=100))
+
 train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=500_200, val_interval=10_000)
 optim_wrapper = dict(optimizer=dict(type="SGD", lr=0.002, momentum=0.9, weight_decay=0.00048))
 param_scheduler = [

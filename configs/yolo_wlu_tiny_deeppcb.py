@@ -45,6 +45,15 @@ val_dataloader = dict(
     )
 )
 test_dataloader = val_dataloader
+calib_dataloader = dict(
+    dataset=dict(
+        **dataset,
+        type="CocoDataset",
+        ann_file="train.json",
+        data_prefix=dict(img="train/"),
+        indices=-150,
+    )
+)
 val_evaluator = dict(ann_file=os.path.join(data_root, "test.json"))
 test_evaluator = val_evaluator
 

@@ -1,12 +1,15 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from helpers import ROOT, needs_cuda
 from mmengine.registry import init_default_scope
 
 from wlu_mmdet.data.scenes import write_scenes
+from wlu_mmdet.workflows.demo import demo
 
 
 @pytest.fixture(autouse=True)
@@ -38,4 +41,16 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     write_scenes(folder, "train", 16, seed=0)
     write_scenes(folder, "val", 5, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def demo_dir(tmp_path_factory):
+    """What `wlu demo` writes: a trained, calibrated model and its data. Workers share one."""
+    shared = tmp_path_factory.getbasetemp()
+    folder = (shared.parent if os.getenv("PYTEST_XDIST_WORKER") else shared) / "demo"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            result = demo(folder)
+            (folder / "result.json").write_text(json.dumps(vars(result), default=str))
     return folder

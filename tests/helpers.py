@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmdet.apis import inference_detector, init_detector
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine.config import Config
@@ -31,6 +32,17 @@ def build_model(name="yolo_wlu_tiny_bccd", **overrides):
     model = MODELS.build(cfg.model)
     model.bbox_head.init_weights()
     return model
+
+
+def open_model(folder, **options):
+    """Open what a verb wrote, as MMDetection's users do."""
+    return init_detector(
+        folder / "config.py", str(folder / "model.pth"), device="cpu", cfg_options=options
+    )
+
+
+def detect(model, demo_dir):
+    return inference_detector(model, str(demo_dir / "scenes" / "val" / "0001.png")).pred_instances
 
 
 def instances(boxes, scores=None, labels=None, **fields):

@@ -24,7 +24,7 @@ def test_each_model_is_trained_once_and_an_interrupted_run_resumes(cfg, tmp_path
     names = (BASELINE, "YOLOv3 + M-NMS", TUNED_BASELINE, "NLL-Tanh", PAPER)
     monkeypatch.setattr(workflow, "TRAINED_ROWS", [r for r in TRAINED_ROWS if r.name in names])
     monkeypatch.setattr(trials, "_MAX_STEPS", 0)
-    monkeypatch.setattr(measure, "_DELTAS", [1e-5, 1e-3])
+    monkeypatch.setattr(measure, "DELTAS", [1e-5, 1e-3])
     train, started = trials.train, []
 
     def interrupted_once(cfg, title):

@@ -36,7 +36,8 @@ def test_the_other_scores():
     variances, stds = torch.tensor([[0.01, 0.04, 0.09, 0.04]]), torch.tensor([[1.0, 2, 3, 10]])
     box = instances([[0, 0, 10, 20]], [0.5], variances=variances, edge_stds=stds)
     assert GaussianScore()(box).scores.item() == pytest.approx(0.5 * 0.8)
-    assert EdgeScore(strength=4)(box).scores.item() == pytest.approx(0.5 * 0.3678794)
+    assert EdgeScore(strength=4)(box).scores.item() == pytest.approx(1 / (1 + 2.7182818))
+    assert EdgeScore(strength=4, neutral=0.25)(box).scores.item() == pytest.approx(0.5)
 
 
 def test_uncertainty_score_needs_variances():

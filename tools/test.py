@@ -1,12 +1,6 @@
-"""MMDetection's own ``test.py``, with this plugin's components registered."""
+"""MMDetection's own ``test.py``, with this plugin's components and runner."""
 
-import runpy
-from pathlib import Path
-
-import wlu_mmdet  # noqa: F401  (first, for its advice when mmcv is missing)
+from wlu_mmdet.compat.scripts import run_mmdet_script
 
 if __name__ == "__main__":
-    import mmdet
-
-    script = Path(mmdet.__file__).parent / ".mim" / "tools" / "test.py"
-    runpy.run_path(str(script), run_name="__main__")
+    run_mmdet_script("test.py")

@@ -10,6 +10,8 @@ from .evaluation import UncertaintyMetric  # noqa: E402
 from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
 from .paths import config  # noqa: E402
 from .postprocess import MNMS, UncertaintyScore  # noqa: E402
+from .predictor import Predictor  # noqa: E402
+from .report.visualizer import WLUVisualizer  # noqa: E402
 
 checkpoints.register_safe_loaders()
 
@@ -17,9 +19,11 @@ __all__ = [
     "MNMS",
     "GaussianYOLOV3Head",
     "NLLTanhLoss",
+    "Predictor",
     "UncertaintyMetric",
     "UncertaintyScore",
     "WLUDetector",
     "WLURunner",
+    "WLUVisualizer",
     "config",
 ]

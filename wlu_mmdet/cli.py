@@ -8,11 +8,16 @@ from pathlib import Path
 
 from mmengine.config import Config, DictAction
 
+from .postprocess.intervals import Coverage
+from .predictor import Predictor
 from .report.ablation import accuracy_table
 from .workflows.ablate import ablate
+from .workflows.calibrate import calibrate
 from .workflows.common.configs import load_config
 from .workflows.demo import demo
 from .workflows.import_darknet import import_darknet
+from .workflows.predict import predict
+from .workflows.upgrade import MAX_IMAGES, upgrade
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -29,6 +34,27 @@ def _ablate(args: argparse.Namespace) -> None:
     print(f"{accuracy_table(results).markdown()}\nReport: {args.out / 'report.html'}")
 
 
+def _calibrate(args: argparse.Namespace) -> None:
+    coverage = Coverage(args.level, args.joint)
+    print(calibrate(_config(args), args.checkpoint, args.out, coverage, args.overwrite))
+    print(f"Wrote config.py and model.pth into {args.out}")
+
+
+def _upgrade(args: argparse.Namespace) -> None:
+    options = (Coverage(args.level, args.joint), args.max_images, args.overwrite)
+    print(upgrade(_config(args), args.checkpoint, args.out, *options))
+    print(f"Wrote config.py and model.pth into {args.out}")
+
+
+def _predict(args: argparse.Namespace) -> None:
+    settings = (args.config, args.device, args.level, args.joint, args.batch_size)
+    options = (args.score_thr, args.candidates, args.overwrite)
+    results = predict(Predictor(args.checkpoint, *settings), args.inputs, args.out, *options)
+    print(f"Wrote {len(results['images'])} results and their pictures into {args.out}")
+    if results["failed"]:
+        sys.exit("\n".join(f"wlu: {failure['error']}" for failure in results["failed"]))
+
+
 def _config(args: argparse.Namespace) -> Config:
     return load_config(args.config, args.cfg_options)
 
@@ -43,6 +69,16 @@ def _add_config(verb: argparse.ArgumentParser, nargs: str | None = None) -> None
 def _add_out(verb: argparse.ArgumentParser, metavar: str = "DIR") -> None:
     verb.add_argument("--out", type=Path, required=True, metavar=metavar, help="where to write")
     verb.add_argument("--overwrite", action="store_true", help="replace what is there")
+
+
+def _add_coverage(verb: argparse.ArgumentParser, level: float | None, joint: bool | None) -> None:
+    verb.add_argument("--level", type=float, default=level, help="the intervals' coverage, as 0.9")
+    verb.add_argument(
+        "--joint",
+        action=argparse.BooleanOptionalAction,
+        default=joint,
+        help="ask the level of all four edges together",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +98,28 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("weights", type=Path)
     verb.add_argument("--names", type=Path, required=True, metavar="FILE", help="a class a line")
     _add_out(verb)
+
+    for run, text in (
+        (_calibrate, "fit intervals with a stated coverage"),
+        (_upgrade, "give a trained detector tighter boxes and intervals"),
+    ):
+        verb = add_verb(run, text)
+        _add_config(verb)
+        verb.add_argument("checkpoint")
+        _add_out(verb)
+        _add_coverage(verb, level=0.9, joint=False)
+    verb.add_argument("--max-images", type=int, default=MAX_IMAGES, help="of the training data")
+
+    verb = add_verb(_predict, "detect objects in images, folders and video")
+    verb.add_argument("checkpoint")
+    verb.add_argument("inputs", type=Path, nargs="+", metavar="input")
+    _add_out(verb)
+    _add_coverage(verb, level=None, joint=None)
+    verb.add_argument("--score-thr", type=float, default=0.3, help="the lowest score to report")
+    verb.add_argument("--candidates", action="store_true", help="also draw the boxes before NMS")
+    verb.add_argument("--config", help="for a checkpoint that carries none")
+    verb.add_argument("--device", help="by default, a GPU if there is one")
+    verb.add_argument("--batch-size", type=int, default=8)
 
     verb = add_verb(_ablate, "measure what each part of the method is worth")
     _add_config(verb)

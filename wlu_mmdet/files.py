@@ -22,7 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, "utf-8", "backslashreplace")  # a file name can hold any bytes
 
 
 def require_free(*paths: Path, overwrite: bool) -> None:

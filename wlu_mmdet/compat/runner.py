@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from mmengine.config import ConfigDict
 from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
 from mmengine.dist import is_distributed
@@ -11,6 +12,13 @@ from mmengine.registry import RUNNERS  # the one that MMDetection's tools look i
 from mmengine.runner import IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader
+
+
+def _swapped(settings: Any, stock: str, ours: str) -> Any:
+    """Put our subclass in the place of a stock component that would drop the uncertainty."""
+    if isinstance(settings, dict) and settings.get("type") == stock:
+        return ConfigDict({**settings, "type": ours})
+    return settings
 
 
 @RUNNERS.register_module()
@@ -26,6 +34,18 @@ class WLURunner(Runner):
         if self.launcher == "pytorch" and get_device() == "cpu" and not is_distributed():
             torch.distributed.init_process_group("gloo")
         super().setup_env(env_cfg)
+
+    def build_model(self, model: nn.Module | dict) -> nn.Module:
+        if isinstance(model, dict) and "data_preprocessor" in model.get("module", ()):
+            # Under `--tta`, a variable of this name in a base config would replace the model's.
+            model.pop("data_preprocessor", None)
+        built = super().build_model(_swapped(model, "DetTTAModel", "WLUTTAModel"))
+        if hasattr(built, "certificate"):
+            built.cfg = self.cfg  # lets it refuse intervals at another input size
+        return built
+
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        return super().build_visualizer(_swapped(visualizer, "DetLocalVisualizer", "WLUVisualizer"))
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if self.cfg.get("channels_last", False):

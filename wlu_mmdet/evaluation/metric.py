@@ -1,6 +1,8 @@
 """The evaluator that sits beside ``CocoMetric``."""
 
 from collections.abc import Sequence
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,23 +10,27 @@ from mmdet.datasets import CocoDataset
 from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
 
+from ..files import replacing
+from ..postprocess.fields import PUBLIC
+from ..report.plots import reliability
+from .coverage import interval_quality
 from .errors import false_positives_to_find, positives_at_score, rank_correlations
 from .matching import match, objects_table
 from .precision import average_precision
 
 IOUS = (0.5, 0.75, 0.9)
-_FIELDS = ("bboxes", "scores", "labels", "variances", "edge_stds")
 
 
 @METRICS.register_module()
 class UncertaintyMetric(BaseMetric):
-    """AP90, true and false positives, and how well uncertainty ranks errors.
+    """AP90, true and false positives, how well uncertainty ranks errors, and coverage.
 
     Args:
         ann_file: The COCO file, as for ``CocoMetric``. Without it, the objects are those that the
             pipeline loads, which must be in pixels of the original image.
         score_thr: The fixed score at which positives are counted.
         recalls: The recall at which false positives are counted, at IoU 0.5, 0.75 and 0.9.
+        plot: A picture file for the reliability plot of a calibrated model.
     """
 
     default_prefix = "wlu"
@@ -34,25 +40,34 @@ class UncertaintyMetric(BaseMetric):
         ann_file: str | None = None,
         score_thr: float = 0.3,
         recalls: Sequence[float] = (0.5, 0.25, 0.02),
+        plot: str | None = None,
+        backend_args: dict | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if len(recalls) != len(IOUS):
             raise ValueError(f"recalls needs one value for each IoU of {IOUS}.")
         self.ann_file, self.score_thr, self.recalls = ann_file, score_thr, np.array(recalls)
+        self.plot, self.backend_args = plot, backend_args
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
             found = sample["pred_instances"]
-            found = {name: found[name].cpu().numpy() for name in _FIELDS if name in found}
-            self.results.append(
-                (sample["img_id"], found, None if self.ann_file else _loaded(sample))
-            )
+            found = {name: found[name].cpu().numpy() for name in PUBLIC if name in found}
+            found["limits"] = np.tile(sample["ori_shape"][1::-1], (len(found["scores"]), 2))
+            instances = None if self.ann_file else _loaded(sample)
+            self.results.append((sample["img_id"], found, instances, sample.get("intervals")))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
-        ids, found, instances = zip(*sorted(results, key=lambda result: result[0]), strict=True)
+        ids, found, instances, promises = zip(*sorted(results, key=itemgetter(0)), strict=True)
         if self.ann_file:
-            dataset = CocoDataset(self.ann_file, metainfo=self.dataset_meta, data_prefix=dict(img=""), test_mode=True)
+            dataset = CocoDataset(
+                self.ann_file,
+                metainfo=self.dataset_meta,
+                data_prefix=dict(img=""),
+                test_mode=True,
+                backend_args=self.backend_args,
+            )
             infos = map(dataset.get_data_info, range(len(dataset)))
             by_id = {info["img_id"]: info["instances"] for info in infos}
             instances = tuple(by_id[image_id] for image_id in ids)
@@ -67,7 +82,20 @@ class UncertaintyMetric(BaseMetric):
         for name, counts in (("TP", true), ("FP", false), ("FP_at_recall", at_recall)):
             metrics |= {f"{name}_{iou * 100:.0f}": n for iou, n in zip(IOUS, counts, strict=True)}
         metrics |= {f"rank_corr_{name}": rho for name, rho in rank_correlations(matches).items()}
+        if promises[0]:
+            metrics |= self._interval_metrics(interval_quality(matches, promises[0]))
         return {name: float(value) for name, value in metrics.items()}
+
+    def _interval_metrics(self, quality: dict[str, Any]) -> dict[str, float]:
+        metrics = {f"matched_{group}": count for group, count in quality["boxes"].items()}
+        for name, method in quality["methods"].items():
+            own = {f"coverage_{group}": share for group, share in method["coverage"].items()}
+            own |= {key: method[key] for key in ("width", "interval_score")}
+            metrics |= {key if name == "ours" else f"{name}_{key}": own[key] for key in own}
+        if self.plot and quality["methods"]:
+            with replacing(Path(self.plot)) as scratch:
+                reliability(quality).save(scratch)
+        return {name.removesuffix("_all"): value for name, value in metrics.items()}
 
 
 def _loaded(sample: dict) -> list[dict]:

@@ -4,6 +4,8 @@ from .darknet.network import DarknetNetwork
 from .detector import WLUDetector
 from .losses import LikelihoodLoss, NLLTanhLoss
 from .tiny import TinyPyramid
+from .tta import WLUTTAModel
+from .variance_branch import VarianceBranch
 from .yolo.gaussian_head import GaussianYOLOV3Head
 
 __all__ = [
@@ -12,5 +14,7 @@ __all__ = [
     "LikelihoodLoss",
     "NLLTanhLoss",
     "TinyPyramid",
+    "VarianceBranch",
     "WLUDetector",
+    "WLUTTAModel",
 ]

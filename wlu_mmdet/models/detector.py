@@ -1,45 +1,71 @@
-"""The detector that brings our post-processing to a stock head."""
+"""The detector that brings our post-processing, uncertainty and intervals to a stock head."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from mmdet.models import SingleStageDetector, YOLOV3Head
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS
 from mmdet.structures import SampleList
+from mmengine.config import Config
 from torch import Tensor
 
+from ..data.pipelines import resizing_steps
 from ..postprocess import Fields, Frames, PostProcessor, by_image
 from ..postprocess.fields import require_fields
+from ..postprocess.intervals import Calibration
+from ..postprocess.pipeline import without_steps_that_need
+from .certificate import Certificate, checksum_of, settings_of
+from .variance_branch import VarianceBranch
 from .yolo.decode import yolo_candidates
 from .yolo.gaussian_head import GaussianYOLOV3Head
 from .yolo.loss import yolo_losses
 from .yolo.targets import require_stock_parts
 from .yolo.untrained import watch_loading
 
+BRANCH_FIELDS = {"edge_stds", "shifts"}
+
 
 @MODELS.register_module()
 class WLUDetector(SingleStageDetector):
-    """A replacement for the ``YOLOV3`` detector that lets the stock head use ``MNMS``.
+    """A replacement for the ``YOLOV3`` detector, with its arguments and checkpoint keys.
 
-    Its arguments and checkpoint keys are the stock detector's. The head goes through the same
-    targets, decoding and post-processing as ``GaussianYOLOV3Head``, which it also accepts.
+    It lets the stock head use ``MNMS``, and serves intervals if its checkpoint is calibrated.
+    ``state_dict`` leaves the calibration out, so no checkpoint of a training run has one.
+
+    Args:
+        variance_branch: A ``VarianceBranch``, as ``wlu upgrade`` writes it.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, variance_branch: dict | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if isinstance(self.bbox_head, GaussianYOLOV3Head):
-            return
-        # Not a subclass either: its own loss and decoding would be passed over in silence.
-        if type(self.bbox_head) is not YOLOV3Head:
-            raise TypeError(
-                "WLUDetector supports YOLOV3Head and GaussianYOLOV3Head, "
-                f"not {type(self.bbox_head).__name__}."
-            )
-        require_fields(PostProcessor(self.test_cfg or {}).needs, present=())
-        require_stock_parts(self.bbox_head)
-        watch_loading(self.bbox_head)
+        self.variance_branch: Any = MODELS.build(variance_branch) if variance_branch else None
+        self.certificate: Certificate | None = None
+        self.cfg: Config | None = None  # `init_detector` and `WLURunner` set it
+        self._prepared: tuple[Any, PostProcessor] | None = None
+
+        self._own_fields = {"variances", "edge_stds"}
+        if not isinstance(self.bbox_head, GaussianYOLOV3Head):
+            # Not a subclass either: its own loss and decoding would be passed over in silence.
+            if type(self.bbox_head) is not YOLOV3Head:
+                raise TypeError(
+                    "WLUDetector supports YOLOV3Head and GaussianYOLOV3Head, "
+                    f"not {type(self.bbox_head).__name__}."
+                )
+            require_stock_parts(self.bbox_head)
+            watch_loading(self.bbox_head)
+            self._own_fields = set()
+        fields = self._own_fields | (BRANCH_FIELDS if variance_branch else set())
+        require_fields(PostProcessor(self.test_cfg or {}).needs, fields)
+
+    def extract_feat(self, batch_inputs: Tensor) -> Sequence[Tensor]:
+        if self.training:  # batch norm's statistics move even without an optimizer
+            self._outdate()
+        return super().extract_feat(batch_inputs)
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict:
+        self._outdate()
         if isinstance(self.bbox_head, GaussianYOLOV3Head):
             return super().loss(batch_inputs, batch_data_samples)
         (pred_maps,) = self._forward(batch_inputs)
@@ -51,11 +77,79 @@ class WLUDetector(SingleStageDetector):
     ) -> SampleList:
         metas = [sample.metainfo for sample in batch_data_samples]
         frames = Frames.of(metas, rescale, batch_inputs.device)
-        found = PostProcessor(self.test_cfg)(self.candidates(batch_inputs), frames)
-        return self.add_pred_to_datasample(batch_data_samples, by_image(found, len(metas)))
+        candidates = self.candidates(self.extract_feat(batch_inputs), frames)
+        postprocess = self.postprocessor()
+        found = by_image(postprocess(candidates, frames), len(metas))
+        if postprocess.calibration:
+            for sample in batch_data_samples:
+                sample.set_metainfo(dict(intervals=postprocess.promise))
+        return self.add_pred_to_datasample(batch_data_samples, found)
 
-    def candidates(self, batch_inputs: Tensor) -> Fields:
-        """Run the network, and decode the boxes that post-processing starts from."""
-        pred_maps, *variance_maps = self._forward(batch_inputs)
-        variances = variance_maps[0] if variance_maps else None
-        return yolo_candidates(self.bbox_head, pred_maps, variances, self.test_cfg)
+    def candidates(self, features: Sequence[Tensor], frames: Frames) -> Fields:
+        """Run the head, and return the boxes that post-processing starts from."""
+        return self.decode(self.bbox_head(features), features, frames)
+
+    def decode(self, outputs: tuple, features: Sequence[Tensor], frames: Frames) -> Fields:
+        pred_maps, variance_maps = outputs if len(outputs) == 2 else (outputs[0], None)
+        found = yolo_candidates(self.bbox_head, pred_maps, variance_maps, self.test_cfg)
+        if self.has_fitted_branch():
+            found = self.variance_branch(features, found, frames.limits * frames.scales)
+        return found
+
+    def postprocessor(self) -> PostProcessor:
+        """Return what ``test_cfg`` describes, with intervals only if they hold for it."""
+        resizing = self.certificate and self.cfg and resizing_steps(self.cfg)
+        state = (repr(self.test_cfg), repr(resizing), self.has_fitted_branch())
+        if self._prepared is None or self._prepared[0] != state:
+            test_cfg = self.test_cfg
+            if self.variance_branch and not self.has_fitted_branch():
+                _warn("Training outdated the variance branch, so it is off. Run `wlu upgrade`.")
+                test_cfg = without_steps_that_need(test_cfg, BRANCH_FIELDS - self._own_fields)
+            self._prepared = (state, PostProcessor(test_cfg, self._valid_calibration()))
+        return self._prepared[1]
+
+    def certify(self, calibration: Calibration, cfg: Config) -> None:
+        """Serve intervals while the weights, ``test_cfg`` and resizing stay as they are."""
+        settings = settings_of(self.test_cfg, cfg)
+        self.certificate = Certificate(calibration, checksum_of(self.state_dict()), settings)
+        self.cfg, self._prepared = cfg, None
+
+    def _valid_calibration(self) -> Calibration | None:
+        if not self.certificate:
+            return None
+        if changes := self.certificate.changes(self.test_cfg, self.cfg):
+            _warn(f"No intervals: {', '.join(changes)} changed since calibration.")
+            return None
+        return self.certificate.calibration
+
+    def has_fitted_branch(self) -> bool:
+        """Whether there is a variance branch that training has not outdated."""
+        if not self.variance_branch:
+            return False
+        if (status := self.variance_branch.status.item()) == VarianceBranch.UNFITTED:
+            raise RuntimeError(
+                "The variances were never trained: the checkpoint has no variance branch. "
+                "Use the model.pth that `wlu upgrade` wrote beside this config."
+            )
+        return status == VarianceBranch.FITTED
+
+    def _outdate(self) -> None:
+        self.certificate = self._prepared = None
+        if self.variance_branch:
+            self.variance_branch.outdate()
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
+        self._outdate()  # the branch's own status follows, if the checkpoint has one
+        if self.variance_branch:
+            self.variance_branch.status.fill_(VarianceBranch.UNFITTED)
+        if certificate := Certificate.pop_from(state_dict, prefix):
+            names = [name for name in self.state_dict() if prefix + name in state_dict]
+            if certificate.checksum == checksum_of({n: state_dict[prefix + n] for n in names}):
+                self.certificate = certificate
+            else:
+                _warn("No intervals: the weights changed since calibration.")
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

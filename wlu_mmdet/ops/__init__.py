@@ -1,7 +1,7 @@
 """Pure tensor functions. Boxes are (x1, y1, x2, y2) throughout."""
 
 from .boxes import box_centres, box_sizes, paired_iou
-from .fusion import fuse_groups
+from .fusion import group_means
 from .likelihood import (
     gaussian_log_density,
     kl_smooth_l1,
@@ -15,8 +15,8 @@ from .variances import logits_to_variances, variances_to_edge_stds
 __all__ = [
     "box_centres",
     "box_sizes",
-    "fuse_groups",
     "gaussian_log_density",
+    "group_means",
     "kl_smooth_l1",
     "laplace_log_density",
     "logits_to_variances",

@@ -4,22 +4,19 @@ import torch
 from torch import Tensor
 
 
-def fuse_groups(boxes: Tensor, leaders: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Move each group's leader to the weighted mean of the group.
+def group_means(values: Tensor, leaders: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Average K quantities of each edge over each group.
 
     Args:
-        boxes: (N, 4).
+        values: (N, K, 4).
         leaders: (N,), from :func:`nms_groups`.
         weights: (N, 1), or (N, 4) to weigh each edge apart. Not negative.
 
     Returns:
-        The (N, 4) boxes, and the (N, 4) weighted standard deviations of their groups' edges.
-        A box that leads nobody else, or a group without weight, is returned exactly.
+        The (N, K, 4) weighted means and the (N, 4) total weights, in the rows of the leaders.
+        The other rows, and the means of a group without weight, are zero.
     """
-    offsets = boxes - boxes.index_select(0, leaders)
-    pulls = weights * offsets
-    terms = torch.cat([pulls, pulls * offsets, weights], dim=1)
+    weights = weights.expand(-1, 4)[:, None]
+    terms = torch.cat([values * weights, weights], dim=1)
     sums = torch.zeros_like(terms).index_add(0, leaders, terms)
-    totals = sums[:, 8:].clamp(min=1e-37)
-    shifts = sums[:, :4] / totals
-    return boxes + shifts, (sums[:, 4:8] / totals - shifts * shifts).relu().sqrt()
+    return sums[:, :-1] / sums[:, -1:].clamp(min=1e-37), sums[:, -1]

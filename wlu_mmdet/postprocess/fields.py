@@ -13,8 +13,8 @@ from torch import Tensor
 
 Fields = dict[str, Tensor]
 
-# Fields that steps hand to each other, and that detections do not carry.
-_INTERNAL = ("images", "cells", "spreads")
+# What detections can carry. Steps hand each other more.
+PUBLIC = ("bboxes", "scores", "labels", "variances", "edge_stds", "edge_intervals")
 
 
 class Frames(NamedTuple):
@@ -72,7 +72,7 @@ def require_fields(needed: Iterable[str], present: Container[str]) -> None:
         if name and name not in present:
             raise ValueError(
                 f"A step of test_cfg needs `{name}`, which this model does not predict. "
-                "Use GaussianYOLOV3Head, or choose another `rescore` or `nms`."
+                "Run `wlu upgrade`, use GaussianYOLOV3Head, or choose another `rescore` or `nms`."
             )
 
 
@@ -80,14 +80,13 @@ def by_image(found: Fields, batch_size: int) -> list[InstanceData]:
     """Split rows that are sorted by image."""
     bounds = torch.arange(batch_size + 1, device=found["images"].device)
     counts = torch.searchsorted(found["images"], bounds).diff().tolist()
-    parts = {name: found[name].split(counts) for name in found if name not in _INTERNAL}
+    parts = {name: found[name].split(counts) for name in PUBLIC if name in found}
     return [InstanceData(**{name: parts[name][i] for name in parts}) for i in range(batch_size)]
 
 
 def on_instances(step: Callable[[Fields], Fields], instances: InstanceData) -> InstanceData:
     """Run a step on one image's instances, and return new ones with their other fields kept."""
-    read = ("bboxes", "scores", "labels", "variances", "edge_stds")
-    found = {name: instances[name] for name in read if name in instances}
+    found = {name: instances[name] for name in PUBLIC if name in instances}
     found["rows"] = torch.arange(len(instances), device=instances.scores.device)
     found = step(found)
     result = instances[found["rows"]]

@@ -29,7 +29,7 @@ class Rescorer:
         return {**found, "scores": found["scores"] * self.factors(found)}
 
     def factors(self, found: Fields) -> Tensor:
-        """Return (N,) numbers in [0, 1] to multiply the scores by."""
+        """Return (N,) numbers to multiply the scores by, which leave them in [0, 1]."""
         raise NotImplementedError
 
 
@@ -64,12 +64,14 @@ class GaussianScore(Rescorer):
 @TASK_UTILS.register_module()
 @dataclass
 class EdgeScore(Rescorer):
-    """Multiply each score by ``exp(-strength * u)``, u being its mean edge std over its size.
+    """Multiply each score's odds by ``exp(-strength * (u - neutral))``.
 
-    A box loses IoU in proportion to u, whatever its size and level.
+    u is the mean of the edges' stds over the box's size: a box loses IoU in proportion to it.
+    With a typical u as ``neutral``, score thresholds keep their meaning.
     """
 
     strength: float = 4.0
+    neutral: float = 0.0
     needs = "edge_stds"
 
     def __post_init__(self) -> None:
@@ -77,5 +79,9 @@ class EdgeScore(Rescorer):
             raise ValueError(f"strength must not be negative, but is {self.strength}.")
 
     def factors(self, found: Fields) -> Tensor:
-        relative = found["edge_stds"] / box_sizes(found["bboxes"]).repeat(1, 2)
-        return (relative.mean(dim=1) * -self.strength).exp()
+        change = ((self.neutral - relative_stds(found)) * self.strength).exp()
+        return change / (1 + found["scores"] * (change - 1)).clamp(min=1e-12)
+
+
+def relative_stds(found: Fields) -> Tensor:
+    return (found["edge_stds"] / box_sizes(found["bboxes"]).repeat(1, 2)).mean(dim=1)

@@ -9,7 +9,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..compat.mmcv_ops import require_ops
-from ..ops import fuse_groups, nms_groups, paired_iou
+from ..ops import group_means, nms_groups, paired_iou
 from .fields import (
     Fields,
     best_first,
@@ -109,8 +109,20 @@ class MNMS(NMS):
     def fuse(self, found: Fields, boxes: Tensor, leaders: Tensor, leads: Tensor) -> Fields:
         ious = paired_iou(boxes, boxes.index_select(0, leaders)).masked_fill(leads, 1)
         weights = self.weights(found, ious[:, None])
-        fused, spreads = fuse_groups(found["bboxes"].to(weights.dtype), leaders, weights)
-        return {**found, "bboxes": fused, "spreads": spreads}
+        boxes = found["bboxes"].to(weights.dtype)
+        offsets = boxes - boxes.index_select(0, leaders)  # so that a lone box stays exactly put
+        clues = [name for name in ("edge_stds", "shifts") if name in found]
+        values = torch.stack([offsets, offsets * offsets, *(found[name] for name in clues)], dim=1)
+        means, totals = group_means(values, leaders, weights)
+        moves, squares, *clue_means = means.unbind(1)
+        return {
+            **found,
+            "bboxes": boxes + moves,
+            # What the group says of the fused box's error, for its intervals.
+            "group_spreads": (squares - moves * moves).relu().sqrt(),
+            "group_weights": totals,
+            **{f"group_{name}": mean for name, mean in zip(clues, clue_means, strict=True)},
+        }
 
     def weights(self, found: Fields, ious: Tensor) -> Tensor:
         """Weigh each box (N, 1) or each edge (N, 4), given its (N, 1) IoU with its survivor."""

@@ -9,6 +9,7 @@ import jinja2
 from PIL import Image
 
 from . import plots
+from .intervals import coverage_table
 from .tables import Table, interval, number
 
 
@@ -25,6 +26,8 @@ def html_page(results: Mapping[str, Any], example: Mapping[str, Image.Image]) ->
         figures[f"The effect of delta: {results['shown']}"] = plots.delta_sweep(
             results["delta_sweep"]
         )
+    if results["intervals"]:
+        figures[f"Reliability: {results['shown']}"] = plots.reliability(results["intervals"])
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     pages.filters["inline"] = _data_url
     return pages.get_template("ablation.html").render(
@@ -39,7 +42,11 @@ def _data_url(picture: Image.Image) -> str:
 
 
 def _tables(results: Mapping[str, Any]) -> list[Table]:
-    return [accuracy_table(results), _false_positive_table(results), _cost_table(results)]
+    tables = [accuracy_table(results), _false_positive_table(results), _cost_table(results)]
+    if results["intervals"]:
+        tables.append(coverage_table(results["intervals"]))
+        tables[-1].title += f": {results['shown']}"
+    return tables
 
 
 def accuracy_table(results: Mapping[str, Any]) -> Table:

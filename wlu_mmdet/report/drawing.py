@@ -15,7 +15,7 @@ def draw_detections(
 ) -> Image.Image:
     """Return an RGB copy of ``image``, enlarged by ``zoom``, with the detections on it.
 
-    If they have ``edge_stds``, each edge gets a band of one standard deviation on either side.
+    Each edge gets a band: its interval, or else one standard deviation on either side.
     If they have ``scores``, each gets a caption.
     """
     size = (round(image.width * zoom), round(image.height * zoom))
@@ -25,6 +25,8 @@ def draw_detections(
     boxes = detections.bboxes * zoom
     stds = detections.get("edge_stds", torch.zeros_like(boxes)) * zoom
     bands = torch.stack([boxes - stds, boxes + stds], dim=2)  # (N, 4, 2)
+    if "edge_intervals" in detections:
+        bands = detections.edge_intervals * zoom
 
     rows = list(zip(boxes.tolist(), bands.tolist(), detections.labels.tolist(), strict=True))
     for (x1, y1, x2, y2), (left, top, right, bottom), label in reversed(rows):

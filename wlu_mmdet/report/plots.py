@@ -8,6 +8,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from .intervals import METHODS
+
 
 def _panels(count: int, height: float = 3.0, **options: Any) -> tuple[Figure, np.ndarray]:
     figure = Figure((11, height), dpi=110, layout="constrained")
@@ -58,4 +60,20 @@ def delta_sweep(sweep: Sequence[Mapping[str, float]]) -> Image.Image:
     for axis, name in zip(axes, ("mAP", "AP75", "APm"), strict=True):
         axis.semilogx([point["delta"] for point in sweep], _floats(p[name] for p in sweep), "o-")
         axis.set(title=name, xlabel="delta")
+    return _picture(figure)
+
+
+def reliability(quality: Mapping[str, Any]) -> Image.Image:
+    """Measured coverage against the level asked for, and coverage within each group."""
+    figure, (by_level, by_group) = _panels(2, height=3.6, width_ratios=[2, 3])
+    by_level.plot([0.5, 1], [0.5, 1], color="grey", linewidth=1)
+    for name, method in quality["methods"].items():
+        if name == "clipped":  # it covers what the unclipped one does
+            continue
+        by_level.plot(*zip(*method["reliability"], strict=True), "o-", label=METHODS[name])
+        groups = [group.replace("_", " ") for group in method["coverage"]]
+        by_group.plot(groups, list(method["coverage"].values()), "o")
+    by_level.set(xlabel="level asked for", ylabel="coverage")
+    by_level.legend(frameon=False)
+    by_group.set(ylabel="coverage")
     return _picture(figure)

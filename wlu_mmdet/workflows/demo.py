@@ -6,18 +6,21 @@ from pathlib import Path
 import torch
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_overlaps
-from mmengine.config import Config
 from mmengine.fileio import load
+from mmengine.runner import find_latest_checkpoint
 from PIL import Image
 
 from ..data.scenes import CLASSES, write_scenes
 from ..paths import config
 from ..report.drawing import draw_detections, grid
-from .common.configs import copy_config
-from .common.models import save_model
-from .common.training import quietly, train
+from .calibrate import calibrate
+from .common.configs import copy_config, load_config
+from .common.datasets import batches, labelled_images
+from .common.models import load_detector
+from .common.outputs import run_model
+from .common.training import train
 
-_TRAIN_IMAGES, _VAL_IMAGES = 800, 100
+_TRAIN_IMAGES, _CALIBRATION_IMAGES, _VAL_IMAGES = 800, 300, 200
 _SHOWN_SCORE = 0.3
 
 
@@ -29,6 +32,7 @@ class DemoResult:
     sharp_std: float  # the median predicted for sharp edges, in pixels
     blurred_std: float
     ranked_right: float  # the share of (blurred, sharp) pairs with the blurred edge less certain
+    coverage: float  # of the 90% intervals
     picture: Path
 
     def __str__(self) -> str:
@@ -37,6 +41,7 @@ class DemoResult:
             f"Median predicted std: {self.sharp_std:.1f} px on sharp edges, "
             f"{self.blurred_std:.1f} px on blurred ones\n"
             f"A blurred edge is less certain than a sharp one in {self.ranked_right:.1%} of pairs\n"
+            f"The 90% intervals cover {self.coverage:.1%} of the labelled edges\n"
             f"Picture: {self.picture}"
         )
 
@@ -47,20 +52,29 @@ def demo(out: Path) -> DemoResult:
     if not (out / "scenes").is_dir() and any(out.glob("*")):
         raise FileExistsError(f"{out} holds files that are not the demo's. Choose another --out.")
     write_scenes(out / "scenes", "train", _TRAIN_IMAGES, seed=0)
+    write_scenes(out / "scenes", "calib", _CALIBRATION_IMAGES, seed=2)
     val_file = write_scenes(out / "scenes", "val", _VAL_IMAGES, seed=1)
 
-    cfg = Config.fromfile(config("yolo_wlu_tiny_demo"))
-    for split in ("train", "val", "test"):
+    cfg = load_config(config("yolo_wlu_tiny_demo"))
+    for split in ("train", "calib", "val", "test"):
         cfg[f"{split}_dataloader"].dataset.data_root = str(val_file.parent)
     cfg.val_evaluator.ann_file = cfg.test_evaluator.ann_file = str(val_file)
 
     training = copy_config(cfg)
     training.work_dir = str(out / "training")
-    runner = train(training, "Training")
-    model = runner.model.eval()
-    save_model(model, cfg, CLASSES, out)
-    with quietly(), torch.no_grad():
-        samples = [s.cpu() for batch in runner.val_dataloader for s in model.val_step(batch)]
+    training.val_cfg = training.val_dataloader = training.val_evaluator = None
+    train(training, "Training")
+    calibrate(cfg, Path(find_latest_checkpoint(training.work_dir)), out, overwrite=True)
+
+    cfg = load_config(out / "config.py")
+    model, images = load_detector(cfg, out / "model.pth"), labelled_images(cfg, "val")
+    outputs = run_model(model, cfg, images, "Testing")
+    calibration = model.postprocessor().calibration
+    assert calibration
+    quality = outputs.interval_quality(model.test_cfg, calibration)
+    with torch.no_grad():
+        loaded = batches(cfg, images, range(len(images)), "Drawing")
+        samples = [sample.cpu() for batch in loaded for sample in model.test_step(batch)]
     for sample in samples:
         sample.pred_instances = sample.pred_instances[sample.pred_instances.scores > _SHOWN_SCORE]
 
@@ -68,10 +82,11 @@ def demo(out: Path) -> DemoResult:
     _scenes_over_detections(samples[:4]).save(picture)
     sharp, blurred = _stds_by_blur(samples, load(val_file)["annotations"])
     return DemoResult(
-        mean_ap=runner.message_hub.get_scalar("val/coco/bbox_mAP").current(),
+        mean_ap=outputs.mean_ap(model.test_cfg),
         sharp_std=sharp.median().item(),
         blurred_std=blurred.median().item(),
         ranked_right=(blurred[:, None] > sharp).float().mean().item(),
+        coverage=quality["methods"]["ours"]["coverage"]["all"],
         picture=picture,
     )
 

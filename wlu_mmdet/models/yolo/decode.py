@@ -26,7 +26,8 @@ def yolo_candidates(
 
     Returns:
         Unsorted ``images``, float32 ``bboxes`` in input pixels, ``scores`` (objectness times class
-        score) and ``labels``. With ``variance_maps``, also ``variances`` and ``edge_stds``.
+        score), ``labels``, and the index (``cells``) and centre (``origins``) of each one's cell.
+        With ``variance_maps``, also ``variances`` and ``edge_stds``.
     """
     require_trained(head)
     priors, shapes = priors_for(head, pred_maps), head.num_base_priors
@@ -42,8 +43,10 @@ def yolo_candidates(
 
     logits = found.pop("logits")
     chances = logits.sigmoid()
-    prior = priors.table.index_select(0, found.pop("anchors"))
+    anchors = found.pop("anchors")
+    prior = priors.table.index_select(0, anchors)
     corners, half_sizes, strides = prior.split([2, 2, 1], dim=1)
+    found["cells"], found["origins"] = anchors // shapes, corners + strides / 2
     centres = corners + chances[:, :2] * strides
     half_sizes = half_sizes * logits[:, 2:4].exp()
     found["bboxes"] = torch.cat([centres - half_sizes, centres + half_sizes], dim=1)

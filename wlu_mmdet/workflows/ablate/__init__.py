@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import mmcv
 import numpy as np
 import torch
 from mmengine.config import Config
@@ -14,12 +13,14 @@ from mmengine.device import get_device
 from mmengine.structures import InstanceData
 from PIL import Image
 
+from ...data.images import read_image
 from ...files import write_text
 from ...postprocess import PostProcessor
 from ...report.ablation import html_page, markdown
 from ...report.drawing import draw_detections
 from ..common.configs import copy_config
-from ..common.datasets import labelled_images
+from ..common.conformal import fit_calibration
+from ..common.datasets import labelled_images, split_off
 from ..common.models import load_detector
 from ..common.outputs import run_model
 from ..common.timing import hardware
@@ -54,6 +55,7 @@ def ablate(
         strict=True,
     )
     results = dict(
+        intervals=_interval_quality(shown),
         data=Path(images.ann_file).name,
         images=len(images),
         seeds=[] if checkpoint else sorted(set(seeds)),
@@ -97,12 +99,29 @@ def _post_processing_variants(cfg: Config, checkpoint: Path, images: BaseDataset
     return [row for row in rows if PostProcessor(row.test_cfg).needs <= set(outputs.candidates)]
 
 
+def _interval_quality(variant: Variant) -> dict[str, Any] | None:
+    """Check a checkpoint's own intervals, or ones from the first model's tuning split."""
+    trial = variant.trials[0]
+    if trial.tuning is None:
+        calibration = trial.model().postprocessor().calibration
+    else:
+        try:
+            halves = map(trial.tuning.subset, split_off(len(trial.tuning), 1 / 3))
+            calibration = fit_calibration(next(halves), next(halves), variant.test_cfg)
+        except ValueError:  # too few images or boxes
+            return None
+    quality = calibration and trial.test.interval_quality(variant.test_cfg, calibration)
+    return quality if quality and quality["methods"] else None
+
+
 def _example(variant: Variant, images: BaseDataset) -> dict[str, Image.Image]:
     """Draw one image's confident boxes before suppression, after NMS and after M-NMS."""
     outputs = variant.trials[0].test
     counts = np.bincount(outputs.objects["images"], minlength=len(outputs))
     row = int(np.abs(counts - 4).argmin())  # few enough objects to see each box
-    image = Image.fromarray(mmcv.imread(images.get_data_info(row)["img_path"], channel_order="rgb"))
+    image = Image.fromarray(
+        read_image(images.get_data_info(row)["img_path"])[..., ::-1].astype("uint8")
+    )
     threshold = dict(iou_threshold=variant.test_cfg["nms"]["iou_threshold"])
     pictures = {}
     for title, nms in (

@@ -19,12 +19,11 @@ from ...evaluation.errors import (
 from ...evaluation.matching import match
 from ...evaluation.metric import IOUS
 from ...evaluation.precision import average_precision, resamples, with_interval
-from ..common.outputs import Outputs
+from ..common.outputs import DELTAS, Outputs
 from ..common.timing import median_seconds
 from .trials import Trial
 
 FIXED_SCORE = 0.3
-_DELTAS = [10.0**power for power in range(-9, 0)]
 _TIMED_IMAGES = 16
 
 
@@ -133,7 +132,7 @@ def delta_sweep(variant: Variant) -> list[dict[str, float]]:
         return [ap.mean(), ap[5], medium.mean()]
 
     sweep = []
-    for delta in tqdm(_DELTAS, "Delta", leave=False):
+    for delta in tqdm(DELTAS, "Delta", leave=False):
         test_cfg = {**variant.test_cfg, "rescore": dict(type="UncertaintyScore", delta=delta)}
         means = 100 * np.mean([scores(trial.test, test_cfg) for trial in variant.trials], axis=0)
         sweep.append(dict(delta=delta, mAP=means[0], AP75=means[1], APm=means[2]))

@@ -30,11 +30,9 @@ class Row:
     def test_cfg(self, own: ConfigDict) -> dict[str, Any]:
         """Put the method's rescoring and suppression among a config's own thresholds."""
         method = self._model.test_cfg.to_dict()
-        rescore, own_rescore = method.get("rescore"), own.get("rescore")
-        if rescore and own_rescore and rescore["type"] == own_rescore["type"]:
-            rescore = dict(own_rescore)
+        rescore = method.get("rescore")
         nms = {**method["nms"], "iou_threshold": own.nms.iou_threshold}
-        return {**own.to_dict(), "rescore": rescore, "nms": nms}
+        return {**own.to_dict(), "rescore": rescore, "nms": nms, "correct_edges": False}
 
 
 TRAINED_ROWS = (
@@ -49,7 +47,7 @@ TRAINED_ROWS = (
     Row("NLL-Tanh + score", "yolo_wlu_d53_416_loss_score"),
     Row("NLL-Tanh + M-NMS", "yolo_wlu_d53_416_loss_mnms"),
     Row(PAPER, "yolo_wlu_d53_416"),
-    Row("Recommended", "yolo_wlu_d53_416_recommended"),
+    Row("Recommended", "yolo_wlu_d53_416_recommended", tuned=False),
 )
 
 # For a given checkpoint. Rows that need uncertainty which it does not predict are left out.
@@ -61,5 +59,4 @@ POST_PROCESSING_ROWS = (
     Row("Variance voting", "softer_nms_d53_416"),
     Row("Score + NMS", "yolo_wlu_d53_416_loss_score"),
     Row("Score + M-NMS", "yolo_wlu_d53_416"),
-    Row("Recommended", "yolo_wlu_d53_416_recommended"),
 )

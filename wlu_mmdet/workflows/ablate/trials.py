@@ -11,17 +11,22 @@ import torch
 from mmengine.config import Config
 
 from ...compat.checkpoints import load_file
+from ...data.pipelines import innermost
 from ...files import replacing
 from ...models import WLUDetector
 from ...postprocess import Frames
 from ..common.configs import copy_config
-from ..common.datasets import innermost, labelled_images, split_off
+from ..common.datasets import labelled_images, split_off
 from ..common.models import load_detector
 from ..common.outputs import Outputs, run_model
 from ..common.training import train
 
 TUNING_SHARE = 0.15
 _WEIGHT_STEP, _MAX_STEPS = 4, 3
+_DECISIVE = (
+    *("model", "train_dataloader", "test_dataloader", "train_cfg", "optim_wrapper"),
+    *("param_scheduler", "auto_scale_lr", "custom_hooks", "randomness", "load_from"),
+)
 
 
 @dataclass
@@ -55,6 +60,8 @@ class Trials:
         self.cfg.val_cfg = self.cfg.val_dataloader = self.cfg.val_evaluator = None
         self.cfg.default_hooks.checkpoint.pop("save_best", None)
         self.cfg.model.type = "WLUDetector"
+        self.cfg.model.pop("variance_branch", None)
+        self.cfg.model.test_cfg.pop("correct_edges", None)
         self.cfg.model.test_cfg.rescore = None
         self.cfg.model.test_cfg.nms = dict(iou_threshold=cfg.model.test_cfg.nms.iou_threshold)
         self.cfg.pop("work_dir", None)
@@ -104,7 +111,8 @@ class Trials:
         return dict(sorted(tried.items()))
 
     def _digest(self, cfg: Config) -> str:
-        digest = hashlib.sha256(json.dumps(cfg.to_dict(), sort_keys=True, default=str).encode())
+        settings = {key: value for key, value in cfg.to_dict().items() if key in _DECISIVE}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         for file in (self.train_images.ann_file, self.test_images.ann_file, cfg.get("load_from")):
             if file and Path(file).is_file():
                 digest.update(Path(file).read_bytes())

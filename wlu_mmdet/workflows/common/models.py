@@ -1,6 +1,5 @@
 """Open a trained detector, and store one."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,21 +8,48 @@ from mmdet.registry import MODELS
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
-from mmengine.runner import load_checkpoint
+from mmengine.runner import CheckpointLoader
 
 from ...files import replacing, require_free, write_text
 from ...models import WLUDetector
-from .configs import config_text
+from .configs import config_text, copy_config
 from .training import quietly
+
+
+def plugin_config(cfg: Config) -> Config:
+    """Copy a config, and make it use ``WLUDetector`` and ``WLURunner``."""
+    cfg = copy_config(cfg)
+    if "roi_head" in cfg.model or "bbox_head" not in cfg.model:
+        raise ValueError(f"{cfg.model.type} is not supported: it is not a one-stage detector.")
+    cfg.model.type = "WLUDetector"
+    cfg.setdefault("runner_type", "WLURunner")
+    imports = cfg.get("custom_imports", {}).get("imports", [])
+    imports = [imports] if isinstance(imports, str) else imports
+    cfg.custom_imports = dict(imports=list(dict.fromkeys([*imports, "wlu_mmdet"])))
+    return cfg
 
 
 def load_detector(cfg: Config, checkpoint: str | Path, device: str | None = None) -> WLUDetector:
     """Build the config's model as a ``WLUDetector``, ready to predict."""
-    settings = copy.deepcopy(cfg.model)
-    settings.type = "WLUDetector"
     with quietly():
-        model = revert_sync_batchnorm(MODELS.build(settings))
-        load_checkpoint(model, str(checkpoint), map_location="cpu")
+        stored = CheckpointLoader.load_checkpoint(str(checkpoint), map_location="cpu")
+    return build_detector(cfg, stored, device)
+
+
+def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDetector:
+    """Raise ``ValueError`` if the checkpoint leaves any of the model's weights unfilled."""
+    model = revert_sync_batchnorm(MODELS.build(plugin_config(cfg).model))
+    state = checkpoint.get("state_dict", checkpoint)
+    state = {name.removeprefix("module."): value for name, value in state.items()}
+    for name, value in model.state_dict().items():
+        if value.is_floating_point() and getattr(state.get(name), "shape", None) != value.shape:
+            has = f"has shape {list(state[name].shape)}" if name in state else "is missing"
+            raise ValueError(
+                f"The checkpoint does not fit the config: {name} {has}, and should be "
+                f"{list(value.shape)}. Is it of another head, or another number of classes?"
+            )
+    model.load_state_dict(state, strict=False)
+    model.cfg = cfg
     return model.to(device or get_device(), memory_format=torch.channels_last).eval()
 
 
@@ -35,6 +61,8 @@ def save_model(model: torch.nn.Module, cfg: Config, classes: Sequence[str], out:
     """Write ``config.py``, and ``model.pth`` with the weights, the class names and the config."""
     text = config_text(cfg)
     state = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+    if certificate := getattr(model, "certificate", None):
+        state |= certificate.to_state()
     meta = dict(cfg=text, dataset_meta=dict(classes=tuple(classes)))
     with replacing(out / "model.pth") as scratch:
         torch.save(dict(state_dict=state, meta=meta), scratch)

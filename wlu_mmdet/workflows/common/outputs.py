@@ -7,12 +7,18 @@ from typing import Any
 import torch
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
+from torch import Tensor
 
-from ...evaluation.matching import COCO_IOUS, Matches, Table, match, objects_table
+from ...evaluation.coverage import interval_quality
+from ...evaluation.matching import COCO_IOUS, Matches, Table, match, objects_table, rows_of
 from ...evaluation.precision import average_precision
 from ...models import WLUDetector
 from ...postprocess import Fields, Frames, PostProcessor
+from ...postprocess.fields import take, where
+from ...postprocess.intervals import Calibration
 from .datasets import batches
+
+DELTAS = [10.0**power for power in range(-9, 0)]
 
 
 @dataclass
@@ -26,15 +32,45 @@ class Outputs:
     def __len__(self) -> int:
         return len(self.frames.scales)
 
-    def detect(self, test_cfg: Mapping[str, Any]) -> Table:
-        found = PostProcessor(test_cfg)(self.candidates, self.frames)
+    def subset(self, images: Sequence[int]) -> "Outputs":
+        numbers = torch.full((len(self),), -1)
+        numbers[list(images)] = torch.arange(len(images))
+        found = {**self.candidates, "images": numbers[self.candidates["images"]]}
+        objects = {**self.objects, "images": numbers.numpy()[self.objects["images"]]}
+        return Outputs(
+            take(found, where(found["images"] >= 0)),
+            Frames(*(values[list(images)] for values in self.frames)),
+            rows_of(objects, objects["images"] >= 0),
+        )
+
+    def likely_objects(self) -> Fields:
+        """Return the best candidates, as many of them as there are objects."""
+        order = self.candidates["scores"].argsort(descending=True)
+        return take(self.candidates, order[: len(self.objects["labels"])])
+
+    def detect(self, test_cfg: Mapping[str, Any], calibration: Calibration | None = None) -> Table:
+        found = PostProcessor(test_cfg, calibration)(self.candidates, self.frames)
+        found["limits"] = self.frames.limits[found["images"]]
         return {name: values.numpy() for name, values in found.items()}
 
     def match(self, test_cfg: Mapping[str, Any], ious: Sequence[float] = COCO_IOUS) -> Matches:
         return match(self.detect(test_cfg), self.objects, ious)
 
+    def interval_quality(self, test_cfg: Mapping[str, Any], calibration: Calibration) -> dict:
+        matches = match(self.detect(test_cfg, calibration), self.objects, [0.5])
+        return interval_quality(matches, PostProcessor(test_cfg, calibration).promise)
+
     def mean_ap(self, test_cfg: Mapping[str, Any]) -> float:
         return float(average_precision(self.match(test_cfg)).mean())
+
+
+def model_step(model: WLUDetector, batch: dict) -> tuple[Sequence[Tensor], Fields, Frames]:
+    """Return a loaded batch's features, candidates and frames."""
+    batch = model.data_preprocessor(batch)
+    metas = [sample.metainfo for sample in batch["data_samples"]]
+    frames = Frames.of(metas, True, batch["inputs"].device)
+    features = model.extract_feat(batch["inputs"])
+    return features, model.candidates(features, frames), frames
 
 
 @torch.no_grad()
@@ -48,15 +84,16 @@ def run_model(
     """Run the network once on each image of ``rows``, or of the whole dataset."""
     rows = range(len(dataset)) if rows is None else rows
     parts: list[Fields] = []
-    metas: list[dict] = []
+    frames: list[Frames] = []
+    seen = 0
     for batch in batches(cfg, dataset, rows, title):
-        batch = model.data_preprocessor(batch)
-        found = model.candidates(batch["inputs"])
-        found["images"] = found["images"] + len(metas)
+        _, found, own = model_step(model, batch)
+        found["images"] = found["images"] + seen
         parts.append({name: values.cpu() for name, values in found.items()})
-        metas += [sample.metainfo for sample in batch["data_samples"]]
+        frames.append(own)
+        seen += len(own.scales)
     return Outputs(
         {name: torch.cat([part[name] for part in parts]) for name in parts[0]},
-        Frames.of(metas, rescale=True, device="cpu"),
+        Frames(*(torch.cat(column).cpu() for column in zip(*frames, strict=True))),
         objects_table([dataset.get_data_info(row)["instances"] for row in rows]),
     )

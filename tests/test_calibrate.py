@@ -1,0 +1,173 @@
+"""A calibrated checkpoint serves intervals exactly while they hold."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, build_model, cfg_options, detect, instances, open_model, run, sample
+from mmengine.fileio import load
+from mmengine.structures import InstanceData
+from PIL import Image
+
+from wlu_mmdet import WLURunner
+from wlu_mmdet.cli import main
+from wlu_mmdet.models import WLUTTAModel
+from wlu_mmdet.report.drawing import draw_detections
+from wlu_mmdet.workflows.common.configs import copy_config, load_config
+
+
+def edited(demo_dir, tmp_path, edit):
+    checkpoint = torch.load(demo_dir / "model.pth")
+    edit(checkpoint["state_dict"])
+    torch.save(checkpoint, tmp_path / "model.pth")
+    shutil.copy(demo_dir / "config.py", tmp_path)
+    return tmp_path
+
+
+def test_the_level_changes_without_refitting(demo_dir):
+    model = open_model(demo_dir)
+
+    def widths(**coverage):
+        model.test_cfg.intervals = coverage
+        return detect(model, demo_dir).edge_intervals[0].diff()
+
+    assert (widths(level=0.5) < widths(level=0.9)).all()
+    assert (widths(level=0.9) < widths(level=0.9, joint=True)).all()
+    with pytest.raises(ValueError, match="need 9999 detections"):
+        widths(level=0.9999)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        ("model.test_cfg.nms.type", "nms", "test_cfg.nms"),
+        ("model.test_cfg.rescore", None, "test_cfg.rescore"),
+        ("model.test_cfg.conf_thr", 0.2, "test_cfg.conf_thr"),
+        ("test_dataloader.dataset.pipeline.1.scale", (160, 160), "resizing"),
+    ],
+)
+def test_other_settings_get_no_intervals(option, value, cause, demo_dir):
+    model = open_model(demo_dir, **{option: value})
+    with pytest.warns(UserWarning, match=f"No intervals: {cause} changed"):
+        assert "edge_intervals" not in detect(model, demo_dir)
+
+
+def test_a_change_in_memory_counts_too(demo_dir):
+    model = open_model(demo_dir)
+    assert "edge_intervals" in detect(model, demo_dir)
+    model.test_cfg.nms.iou_threshold = 0.6
+    with pytest.warns(UserWarning, match="No intervals"):
+        assert "edge_intervals" not in detect(model, demo_dir)
+
+
+def test_other_weights_get_no_intervals(demo_dir, tmp_path):
+    folder = edited(
+        demo_dir, tmp_path, lambda state: state["bbox_head.convs_pred.0.bias"].add_(0.01)
+    )
+    with pytest.warns(UserWarning, match="the weights changed"):
+        assert "edge_intervals" not in detect(open_model(folder), demo_dir)
+
+
+@pytest.mark.parametrize("step", ["loss", "batch norm", "load"])
+def test_training_drops_the_intervals(step, demo_dir):
+    model, images = open_model(demo_dir), torch.randn(2, 3, 64, 96)
+    assert "edge_intervals" in detect(model, demo_dir)
+    if step == "loss":
+        model.loss(images, [sample()] * 2)
+    elif step == "batch norm":
+        model.train()(images)
+    else:
+        model.load_state_dict(model.state_dict())
+    assert "edge_intervals" not in detect(model.eval(), demo_dir)
+
+
+def test_a_fine_tuned_checkpoint_has_no_calibration(demo_dir, tmp_path):
+    options = {"train_cfg.max_epochs": 1, "train_dataloader.dataset.indices": 16}
+    cfg = copy_config(load_config(demo_dir / "config.py", options))
+    cfg.update(work_dir=str(tmp_path), load_from=str(demo_dir / "model.pth"))
+    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+    WLURunner.from_cfg(cfg).train()
+    assert not any(
+        "calibration" in key for key in torch.load(tmp_path / "epoch_1.pth")["state_dict"]
+    )
+
+
+def test_a_later_format_is_refused(demo_dir, tmp_path):
+    folder = edited(demo_dir, tmp_path, lambda state: state["calibration.format_version"].fill_(2))
+    with pytest.raises(ValueError, match="has format 2"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            ["--cfg-options", "calib_dataloader.dataset.indices=3"],
+            r"need 9 detections .* give \d\.",
+        ),
+        (["--cfg-options", "calib_dataloader.dataset.ann_file=train.json"], "are training images"),
+        (["--cfg-options", "model.bbox_head.num_classes=3"], "another number of classes"),
+        (["--level", "90"], "between 0 and 1"),
+    ],
+)
+def test_what_cannot_be_calibrated_writes_nothing(options, message, demo_dir, tmp_path):
+    files = [str(demo_dir / name) for name in ("config.py", "model.pth")]
+    with pytest.raises(SystemExit, match=message):
+        main(["calibrate", *files, "--out", str(tmp_path), *options])
+    assert not any(tmp_path.iterdir())
+
+
+def run_test(demo_dir, tmp_path, **changes):
+    cfg = copy_config(load_config(demo_dir / "config.py", {"test_dataloader.dataset.indices": 40}))
+    cfg.update(work_dir=str(tmp_path), load_from=str(demo_dir / "model.pth"), **changes)
+    return WLURunner.from_cfg(cfg).test()
+
+
+def test_the_evaluator_reports_coverage(demo_dir, tmp_path):
+    evaluator = dict(type="UncertaintyMetric", plot=str(tmp_path / "plot.png"))
+    metrics = run_test(demo_dir, tmp_path, test_evaluator=evaluator)
+    assert 0.83 < metrics["wlu/coverage"] < 0.97
+    assert metrics["wlu/interval_score"] < metrics["wlu/proportional_interval_score"]
+    assert metrics["wlu/matched"] == metrics["wlu/matched_small"] + metrics["wlu/matched_medium"]
+    assert (tmp_path / "plot.png").exists()
+
+
+def test_show_dir_and_tta_through_the_test_script(demo_dir, tmp_path):
+    files = [demo_dir / name for name in ("config.py", "model.pth")]
+    options = cfg_options({"test_dataloader.dataset.indices": 2})
+    flags = ["--tta", "--show-dir", tmp_path / "shown", "--out", tmp_path / "out.pkl"]
+    run(ROOT / "tools" / "test.py", *files, *flags, *options, cwd=tmp_path)
+    found = load(tmp_path / "out.pkl")[0]["pred_instances"]
+    assert set(found) == {"bboxes", "scores", "labels", "variances", "edge_stds"}
+
+    shown = np.asarray(Image.open(tmp_path / "shown" / "0001.png"))[:, 128:]
+    scene = Image.open(demo_dir / "scenes" / "val" / "0001.png")
+    found = InstanceData(**found)
+    expected = draw_detections(scene, found[found.scores > 0.3], ["warm", "cool"])
+    assert np.array_equal(shown, expected)
+    assert not np.array_equal(shown, scene)
+
+
+@pytest.mark.parametrize(
+    ("direction", "box", "stds"),
+    [
+        ("horizontal", [170, 20, 190, 50], [3, 2, 1, 4]),
+        ("vertical", [10, 50, 30, 80], [1, 4, 3, 2]),
+        ("diagonal", [170, 50, 190, 80], [3, 4, 1, 2]),
+    ],
+)
+def test_tta_flips_the_stds_with_their_edges(direction, box, stds):
+    flipped = sample(shape=(100, 200))
+    flipped.set_metainfo(dict(flip=True, flip_direction=direction))
+    flipped.pred_instances = instances(
+        [[10, 20, 30, 50]], [0.9], edge_stds=torch.tensor([[1.0, 2, 3, 4]])
+    )
+    model = WLUTTAModel(module=build_model(), tta_cfg=dict(nms=dict(type="MNMS")))
+    (merged,) = model.merge_preds([[flipped]])
+    assert merged.pred_instances.bboxes.tolist() == [box]
+    assert merged.pred_instances.edge_stds.tolist() == [stds]
+
+
+def test_the_chosen_delta_leaves_clear_objects_confident(demo_dir):
+    assert detect(open_model(demo_dir), demo_dir).scores[0] > 0.7

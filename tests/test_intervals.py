@@ -1,0 +1,96 @@
+"""The conformal fit and its measurement, on simulated detections with known noise."""
+
+import numpy as np
+import pytest
+import torch
+
+from wlu_mmdet.evaluation.coverage import interval_quality
+from wlu_mmdet.evaluation.matching import match
+from wlu_mmdet.postprocess import Frames
+from wlu_mmdet.postprocess.intervals import Coverage
+from wlu_mmdet.workflows.common.conformal import fit_calibration
+from wlu_mmdet.workflows.common.outputs import Outputs
+
+CFG = dict(nms=dict(type="MNMS"))
+
+
+def simulated(count, seed, zoom=1.0):
+    """One object an image. The predicted stds have the right order but the wrong scale."""
+    torch.manual_seed(seed)
+    sizes = 20 * 10 ** torch.rand(count, 2)
+    truth = torch.cat([500 - sizes / 2, 500 + sizes / 2], dim=1)
+    stds = sizes.repeat(1, 2) * 0.005 * 10 ** torch.rand(count, 4)
+    labels = torch.zeros(count, dtype=torch.long)
+    candidates = dict(
+        images=torch.arange(count),
+        bboxes=truth + stds * torch.randn(count, 4),
+        scores=torch.rand(count),
+        labels=labels,
+        edge_stds=3 * stds**0.7,
+    )
+    objects = dict(
+        images=np.arange(count),
+        bboxes=truth.double().numpy() * zoom,
+        labels=labels.numpy(),
+        crowd=np.zeros(count, bool),
+        areas=np.ones(count),
+    )
+    frames = Frames(torch.full((count, 4), 1 / zoom), torch.full((count, 4), 1000 * zoom))
+    return Outputs(candidates, frames, objects)
+
+
+@pytest.fixture(scope="module")
+def calibration():
+    return fit_calibration(simulated(1000, 0), simulated(3000, 1), CFG)
+
+
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize("level", [0.5, 0.9, 0.97])
+def test_one_fit_covers_at_any_level(level, joint, calibration):
+    cfg, unseen = dict(CFG, intervals=dict(level=level, joint=joint)), simulated(4000, 2)
+    found = unseen.detect(cfg, calibration)
+    low, high = found["edge_intervals"].transpose(2, 0, 1)
+    inside = (low <= unseen.objects["bboxes"]) & (unseen.objects["bboxes"] <= high)
+    coverage = (inside.all(axis=1) if joint else inside).mean()
+    assert coverage == pytest.approx(level, abs=0.06 * (level * (1 - level)) ** 0.5)
+    reported = unseen.interval_quality(cfg, calibration)["methods"]["ours"]
+    assert reported["coverage"]["all"] == pytest.approx(coverage, abs=1e-3)
+    assert all(abs(asked - got) < 0.03 for asked, got in reported["reliability"])
+
+
+def test_informative_stds_beat_both_baselines_in_every_group(calibration):
+    methods = simulated(4000, 2).interval_quality(CFG, calibration)["methods"]
+    ours, constant, proportional = (methods[n] for n in ("ours", "constant", "proportional"))
+    assert (
+        ours["interval_score"] < 0.8 * proportional["interval_score"] < constant["interval_score"]
+    )
+    assert min(ours["coverage"].values()) > 0.87
+    assert constant["coverage"]["large"] < 0.85
+    assert constant["coverage"]["all"] == pytest.approx(0.9, abs=0.01)
+
+
+def test_intervals_scale_with_the_original_image(calibration):
+    small, large = (simulated(50, 3, zoom).detect(CFG, calibration) for zoom in (1.0, 4.0))
+    np.testing.assert_allclose(large["edge_intervals"], 4 * small["edge_intervals"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("level", "needed"), [(0.5, 1), (0.9, 9), (0.95, 19), (0.99, 99)])
+def test_too_few_boxes_says_how_many_are_needed(level, needed):
+    assert Coverage(level).rank(needed) == needed - 1
+    with pytest.raises(ValueError, match=f"need {needed} detections .* give {needed - 1}"):
+        Coverage(level).rank(needed - 1)
+
+
+def test_the_interval_score_by_hand():
+    box, one = np.array([[10.0, 10, 30, 50]]), np.zeros(1, int)
+    found = dict(images=one, labels=one, scores=np.ones(1), bboxes=box, limits=np.full((1, 4), 99))
+    found["edge_intervals"] = box[..., None] + [-1, 1]
+    objects = dict(
+        images=one, labels=one, crowd=one > 0, areas=one + 1, bboxes=np.add(box, [0, 0, 0, 10])
+    )
+    promise = dict(level=0.9, joint=False, relative_widths=[(0.9, [1] * 4)])
+    (ours,) = interval_quality(match(found, objects, [0.5]), promise)["methods"].values()
+    assert (ours["coverage"]["all"], ours["width"]) == (0.75, 2)
+    assert ours["interval_score"] == pytest.approx(
+        (2 / 20 + 2 / 50 + 2 / 20 + (2 + 20 * 9) / 50) / 4
+    )

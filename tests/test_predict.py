@@ -1,0 +1,130 @@
+import json
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from helpers import detect, open_model
+from PIL import Image
+
+from wlu_mmdet import Predictor, WLUVisualizer
+from wlu_mmdet.cli import main
+
+
+@pytest.fixture
+def scene(demo_dir):
+    return demo_dir / "scenes" / "val" / "0001.png"
+
+
+def predict(demo_dir, out, *args):
+    main(["predict", str(demo_dir / "model.pth"), *map(str, args), "--out", str(out)])
+    return json.loads((out / "predictions.json").read_text(encoding="utf-8"))
+
+
+def test_the_python_api_equals_mmdetections(demo_dir, scene, device):
+    predictor = Predictor(demo_dir / "model.pth", device=device, batch_size=2)
+    wide = np.tile(cv2.imread(str(scene)), (1, 2, 1))
+    first, other, *copies = predictor([scene, wide, scene, str(scene)])
+    expected = detect(open_model(demo_dir), demo_dir)[:3]
+    for found in (first, *copies):
+        torch.testing.assert_close(
+            dict(found[:3].items()), dict(expected.items()), atol=0.02, rtol=0
+        )
+    torch.testing.assert_close(other.bboxes, predictor(wide).bboxes)
+    assert predictor.classes == ("warm", "cool")
+    first.bboxes += 1  # they are ordinary tensors
+
+
+def test_a_folder_as_people_have_them(demo_dir, scene, tmp_path):
+    folder = tmp_path / "写真"
+    names = ["UP.JPG", "a.jpg", "a.png", "sub/a.jpg"]
+    (folder / "sub").mkdir(parents=True)
+    for name in [*names, "../a.jpg"]:
+        Image.open(scene).save(folder / name)
+    (folder / "._a.jpg").write_bytes(b"a Mac's notes")
+    (folder / "notes.txt").write_text("not an image")
+    (folder / "broken.jpg").write_bytes((folder / "a.jpg").read_bytes()[:1500])
+    (folder / "empty.png").touch()
+
+    out = folder / "out"
+    for again in ([], ["--overwrite"]):
+        with pytest.raises(SystemExit, match=r"(?s)broken\.jpg.*empty\.png"):
+            predict(demo_dir, out, folder, tmp_path / "a.jpg", *again)
+        results = json.loads((out / "predictions.json").read_text(encoding="utf-8"))
+        paths = [*(folder / name for name in names), tmp_path / "a.jpg"]
+        assert [image["path"] for image in results["images"]] == list(map(str, paths))
+        assert len(results["failed"]) == 2
+        assert len(list((out / "pictures").rglob("*.jpg"))) == 5
+    with pytest.raises(SystemExit, match="--overwrite"):
+        predict(demo_dir, out, folder)
+
+
+def test_the_json_and_the_candidates_picture(demo_dir, scene, tmp_path):
+    results = predict(demo_dir, tmp_path, scene, "--level", 0.8, "--candidates")
+    assert results["intervals"] == dict(level=0.8, joint=False)
+    expected = Predictor(demo_dir / "model.pth", level=0.8)(scene)
+    assert results["images"][0]["detections"][0] == {
+        "class": ("warm", "cool")[expected.labels[0]],
+        "label": expected.labels[0].item(),
+        "score": expected.scores[0].item(),
+        "box": expected.bboxes[0].tolist(),
+        "edge_stds": expected.edge_stds[0].tolist(),
+        "edge_intervals": expected.edge_intervals[0].tolist(),
+    }
+    assert Image.open(tmp_path / "pictures" / "0001.png.jpg").size == (1606, 800)
+
+
+def test_video(demo_dir, scene, tmp_path):
+    writer = cv2.VideoWriter(
+        str(tmp_path / "clip.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 5, (128, 128)
+    )
+    for _ in range(3):
+        writer.write(cv2.imread(str(scene)))
+    writer.release()
+    results = predict(demo_dir, tmp_path / "out", tmp_path / "clip.avi", "--batch-size", 2)
+    assert [image["frame"] for image in results["images"]] == [0, 1, 2]
+    assert all(image["detections"] for image in results["images"])
+    drawn = cv2.VideoCapture(str(tmp_path / "out" / "pictures" / "clip.avi.mp4"))
+    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (3, 5)
+
+    shutil.copy(demo_dir / "config.py", tmp_path / "text.mp4")
+    with pytest.raises(SystemExit, match=r"text\.mp4 is not a video"):
+        predict(demo_dir, tmp_path / "other", tmp_path / "text.mp4")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("neck=None", "neck=open('ran', 'w')"),
+        ("neck=None", "neck=dict(type='os.mkdir', path='ran')"),
+        ("neck=None", "neck={'type': 'os.mkdir', 'path': 'ran'}"),
+        ("neck=None", "neck=dict(type='KnowledgeDistillationSingleStageDetector')"),
+        ("type='Resize'", "type='os.mkdir'"),
+        ("\nmodel = ", "\nother = "),
+    ],
+)
+def test_a_checkpoints_config_is_data_not_code(old, new, demo_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = torch.load(demo_dir / "model.pth")
+    assert old in checkpoint["meta"]["cfg"]
+    checkpoint["meta"]["cfg"] = "open('ran', 'w')\n" + checkpoint["meta"]["cfg"].replace(old, new)
+    torch.save(checkpoint, "model.pth")
+    with pytest.raises(ValueError, match="--config"):
+        Predictor("model.pth")
+    assert not (tmp_path / "ran").exists()
+    assert Predictor("model.pth", demo_dir / "config.py").postprocess.calibration
+
+
+def test_a_training_checkpoint_predicts_but_has_no_level(demo_dir, scene):
+    (checkpoint,) = (demo_dir / "training").glob("*.pth")
+    assert "edge_intervals" not in Predictor(checkpoint)(scene)
+    with pytest.raises(ValueError, match="wlu calibrate"):
+        Predictor(checkpoint, level=0.8)
+
+
+def test_a_box_outside_the_image_does_not_shrink_the_picture():
+    visualizer = WLUVisualizer()
+    visualizer.set_image(np.zeros((60, 80, 3), np.uint8))
+    visualizer.draw_bboxes(np.array([[-90.0, -90, 200, 200]]))
+    assert not visualizer.get_image().any()

@@ -1,0 +1,15 @@
+"""Run MMDetection's shipped scripts, with no copy of them."""
+
+import runpy
+from pathlib import Path
+
+import mmdet
+
+from .runner import WLURunner
+
+
+def run_mmdet_script(name: str) -> None:
+    """Run a script of ``tools/``, with ``WLURunner`` for configs that name no ``runner_type``."""
+    main = runpy.run_path(str(Path(mmdet.__file__).parent / ".mim" / "tools" / name))["main"]
+    main.__globals__["Runner"] = WLURunner  # in this run's private copy of the script
+    main()

@@ -1,0 +1,88 @@
+"""How well intervals hold, beside two calibrated baselines."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..postprocess.intervals import Coverage
+from .errors import edge_sizes
+from .matching import AREAS, Matches
+
+SCORE_BANDS = dict(low=(0, 0.3), middle=(0.3, 0.7), high=(0.7, np.inf))
+
+
+def interval_quality(matches: Matches, promise: Mapping[str, Any]) -> dict[str, Any]:
+    """Measure the intervals of the true positives at the first threshold.
+
+    Args:
+        matches: Its detections have ``edge_intervals``, and their images' ``limits``.
+        promise: ``PostProcessor.promise``.
+
+    Returns:
+        For ``ours``, ``constant`` width, width ``proportional`` to the box's size, and the latter
+        ``clipped`` to the image as ours are: coverage,
+        overall and by group; width in pixels; the interval score (Gneiting and Raftery, 2007) over
+        the object's size, lower being better; and coverage at other levels. The baselines are
+        calibrated on one half of these images for the other, and left out if those are too few.
+    """
+    found, objects = matches.pairs()
+    coverage = Coverage(promise["level"], promise["joint"])
+    if not len(found["scores"]):
+        return dict(vars(coverage), boxes={"all": 0}, methods={})
+    boxes, limits = found["bboxes"], found["limits"]
+    truth = objects["bboxes"].clip(0, limits)
+    errors = np.abs(truth - boxes)
+    areas = edge_sizes(truth)[:, :2].prod(axis=1)
+    groups = {name: (areas >= low) & (areas < high) for name, (low, high) in AREAS.items()}
+    for name, (low, high) in SCORE_BANDS.items():
+        groups[f"{name}_score"] = (found["scores"] >= low) & (found["scores"] < high)
+
+    def held(inside: np.ndarray) -> float:
+        return float((inside.all(axis=1) if coverage.joint else inside).mean())
+
+    def measure(intervals: np.ndarray, reaches: Mapping[float, np.ndarray]) -> dict[str, Any]:
+        low, high = intervals[..., 0], intervals[..., 1]
+        missed_by = (low - truth).clip(min=0) + (truth - high).clip(min=0)
+        score = high - low + 2 / (1 - coverage.level) * missed_by
+        inside = missed_by <= 1e-4  # float32 rounds an interval that ends on the border
+        return dict(
+            coverage={name: held(inside[rows]) for name, rows in groups.items() if rows.any()},
+            width=float((high - low).mean()),
+            interval_score=float((score / edge_sizes(truth).clip(min=1)).mean()),
+            reliability=[(level, held(errors <= reach)) for level, reach in reaches.items()],
+        )
+
+    # Where the border cut the side that matters, the other side stands in for its true reach.
+    sides, side = np.abs(found["edge_intervals"] - boxes[..., None]), (truth > boxes)[..., None]
+    ends, reach = (
+        np.take_along_axis(x, 1 * side, 2)[..., 0] for x in (found["edge_intervals"], sides)
+    )
+    reach = np.where((ends <= 0) | (ends >= limits), sides.max(axis=2), reach)
+    reaches = {level: reach * factors for level, factors in promise["relative_widths"]}
+    methods = dict(ours=measure(found["edge_intervals"], reaches))
+
+    odd = np.unique(found["images"], return_inverse=True)[1] % 2 == 1
+    fewest = min(odd.sum(), (~odd).sum())
+    levels = [level for level in reaches if Coverage(level).boxes_needed <= fewest]
+    for name, units in (("constant", np.ones_like(boxes)), ("proportional", edge_sizes(boxes))):
+        if coverage.level in levels:
+            fitted = {
+                level: units * _cross_fitted(errors / units, odd, Coverage(level, coverage.joint))
+                for level in levels
+            }
+            intervals = boxes[..., None] + fitted[coverage.level][..., None] * [-1, 1]
+            methods[name] = measure(intervals, fitted)
+    if "proportional" in methods:
+        methods["clipped"] = measure(intervals.clip(0, limits[..., None]), fitted)
+    counts = {name: int(rows.sum()) for name, rows in groups.items()}
+    return dict(vars(coverage), boxes=counts, methods=methods)
+
+
+def _cross_fitted(errors: np.ndarray, odd: np.ndarray, coverage: Coverage) -> np.ndarray:
+    """Give each row the conformal quantile of the other half's errors."""
+    errors = errors.max(axis=1, keepdims=True) if coverage.joint else errors
+    of_odd, of_even = (
+        np.sort(errors[half], axis=0)[coverage.rank(half.sum())] for half in (odd, ~odd)
+    )
+    return np.where(odd[:, None], of_even, of_odd)

@@ -1,0 +1,45 @@
+"""Test-time augmentation that keeps the uncertainty."""
+
+from typing import Any
+
+from mmdet.models import DetTTAModel
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox_flip
+from mmengine.structures import InstanceData
+
+from ..postprocess import NMS, PostProcessor
+
+_FLIPPED_EDGES = dict(horizontal=[2, 1, 0, 3], vertical=[0, 3, 2, 1], diagonal=[2, 3, 0, 1])
+
+
+@MODELS.register_module()
+class WLUTTAModel(DetTTAModel):
+    """``DetTTAModel`` that keeps ``variances`` and ``edge_stds``, and takes our ``nms`` types.
+
+    It drops ``edge_intervals``: they were not calibrated for the merged boxes.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.merge = PostProcessor(self.tta_cfg)
+
+    def _merge_single_sample(self, data_samples: list[DetDataSample]) -> DetDataSample:
+        found = InstanceData.cat(list(map(_unflipped, data_samples)))
+        found = (self.merge.suppress or NMS())(found)
+        merged = data_samples[0]
+        merged.pred_instances = found[
+            : self.merge.max_per_img if self.merge.max_per_img >= 0 else None
+        ]
+        merged.pop("intervals", None)
+        return merged
+
+
+def _unflipped(sample: DetDataSample) -> InstanceData:
+    found = sample.pred_instances.clone()
+    found.pop("edge_intervals", None)
+    if sample.get("flip"):
+        found.bboxes = bbox_flip(found.bboxes, sample.ori_shape, sample.flip_direction)
+        if "edge_stds" in found:
+            found.edge_stds = found.edge_stds[:, _FLIPPED_EDGES[sample.flip_direction]]
+    return found

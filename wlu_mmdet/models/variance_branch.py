@@ -1,0 +1,77 @@
+"""A small network that predicts the errors of a frozen detector's edges."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from mmdet.registry import MODELS
+from torch import Tensor, nn
+
+from ..ops import box_sizes
+from ..postprocess import Fields
+
+_GEOMETRY = 11  # columns of `geometry`
+_LOG_SCALES = (math.log(0.002), math.log(2.0))  # as shares of the box's size
+
+
+@MODELS.register_module()
+class VarianceBranch(nn.Module):
+    """For each edge of a candidate, a Laplace distribution of its error over the box's size.
+
+    It reads the head's input at the candidate's cell, and the candidate's box, score and class.
+    ``wlu upgrade`` adds and fits it. Training the detector does not, and makes it outdated.
+
+    Args:
+        in_channels: Of each level of the head's input.
+    """
+
+    UNFITTED, FITTED = 0.0, 1.0
+    status: Tensor  # any other value means outdated; a float, so that EMA carries it along
+
+    def __init__(self, in_channels: Sequence[int], num_classes: int, channels: int = 48) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(nn.Linear(count, channels) for count in in_channels)
+        self.classes = nn.Embedding(num_classes, channels)
+        self.geometry = nn.Linear(_GEOMETRY, channels)
+        self.layers = nn.Sequential(
+            nn.ReLU(), nn.Linear(channels, channels), nn.ReLU(), nn.Linear(channels, 8)
+        )
+        nn.init.zeros_(self.classes.weight)
+        self.register_buffer("status", torch.tensor(self.UNFITTED))
+        self.requires_grad_(False)
+
+    def forward(self, features: Sequence[Tensor], found: Fields, extents: Tensor) -> Fields:
+        """Add ``edge_stds``, and ``shifts`` that would correct each edge, in input pixels.
+
+        Args:
+            found: Candidates, with ``cells`` (numbered through the levels) and ``origins``.
+            extents: (B, 4) each image's width, height, width and height.
+        """
+        maps = zip(self.levels, features, strict=True)
+        cells = torch.cat([level(x.float().flatten(2).transpose(1, 2)) for level, x in maps], dim=1)
+        seen = cells.flatten(0, 1).index_select(0, found["images"] * cells.size(1) + found["cells"])
+        shifts, scales = self.distribution(seen, geometry(found, extents), found["labels"])
+        sizes = box_sizes(found["bboxes"]).repeat(1, 2)
+        return {**found, "shifts": shifts * sizes, "edge_stds": scales * sizes * math.sqrt(2)}
+
+    def distribution(self, seen: Tensor, geometry: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (N, 4) locations and scales, given what ``levels`` made of the features."""
+        outputs = self.layers(seen + self.geometry(geometry) + self.classes(labels)).float()
+        # The constants start an unfitted branch near typical errors.
+        return 0.1 * outputs[:, :4], (outputs[:, 4:] - 2.5).clamp(*_LOG_SCALES).exp()
+
+    def outdate(self) -> None:
+        self.status.copy_(2 * self.status.sign())
+
+
+def geometry(found: Fields, extents: Tensor) -> Tensor:
+    """Describe each box's size, its place about its cell and in the image, and its score."""
+    boxes = found["bboxes"]
+    sizes = box_sizes(boxes).clamp(1, 1e4)
+    limits = extents.index_select(0, found["images"])
+    inwards = torch.cat([boxes[:, :2], limits[:, 2:] - boxes[:, 2:]], dim=1)
+    relative = torch.cat([inwards, boxes - found["origins"].repeat(1, 2)], dim=1) / sizes.repeat(
+        1, 4
+    )
+    logs = torch.cat([sizes, found["scores"][:, None].clamp(min=1e-4)], dim=1).log()
+    return torch.cat([(relative[:, :4] * 4).tanh(), relative[:, 4:].clamp(-2, 2), logs], dim=1)

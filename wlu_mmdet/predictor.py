@@ -1,0 +1,126 @@
+"""From images to detections, in Python."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+from mmcv.transforms import Compose
+from mmengine.config import Config
+from mmengine.registry import init_default_scope
+from mmengine.runner import CheckpointLoader
+from mmengine.structures import InstanceData
+
+from .data.images import read_image
+from .data.pipelines import inference_loader, innermost, resizing_steps
+from .postprocess import Frames, by_image
+from .workflows.common.configs import copy_config, load_config
+from .workflows.common.models import build_detector
+from .workflows.common.stored_config import stored_config
+
+Source = str | Path | np.ndarray
+
+
+class Predictor:
+    """A trained model, ready for image files or (H, W, 3) BGR arrays.
+
+    Args:
+        checkpoint: From ``wlu`` or from training. No code in it is run.
+        config: Needed only if the checkpoint does not carry a usable one.
+        device: By default, a GPU if there is one.
+        level: The coverage of the intervals, if not the one that the model was calibrated with.
+        joint: Whether ``level`` is asked of all four edges together.
+        batch_size: The most images that go through the network at once.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        config: str | Path | Config | None = None,
+        device: str | None = None,
+        level: float | None = None,
+        joint: bool | None = None,
+        batch_size: int = 8,
+    ) -> None:
+        if batch_size < 1:
+            raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
+        init_default_scope("mmdet")
+        stored = CheckpointLoader.load_checkpoint(str(checkpoint), map_location="cpu")
+        if config is None:
+            cfg = stored_config(stored)
+        else:
+            cfg = copy_config(config if isinstance(config, Config) else load_config(config))
+        asked = {k: v for k, v in dict(level=level, joint=joint).items() if v is not None}
+        cfg.model.test_cfg.intervals = {**cfg.model.test_cfg.get("intervals", {}), **asked}
+
+        self.model = build_detector(cfg, stored, device)
+        self.postprocess = self.model.postprocessor()
+        if asked and not self.postprocess.calibration:
+            raise ValueError("This model has no intervals to set a level for. Run `wlu calibrate`.")
+        self.classes = _class_names(stored, cfg, self.model.bbox_head.num_classes)
+        self.batch_size = batch_size
+        self._resize = Compose(resizing_steps(cfg))
+
+    @overload
+    def __call__(self, images: Source, suppress: bool = True) -> InstanceData: ...
+    @overload
+    def __call__(self, images: list[Any], suppress: bool = True) -> list[InstanceData]: ...
+    def __call__(self, images: Any, suppress: bool = True) -> Any:
+        """Return the detections of an image, or of each in a list, on the CPU.
+
+        Without ``suppress``, return the candidates that would have entered suppression.
+        """
+        if not isinstance(images, list | tuple):
+            return self([images], suppress)[0]
+        results: dict[int, InstanceData] = {}
+        # Padding changes a network's outputs, so only images of one shape share a batch.
+        waiting: dict[tuple, dict[int, dict]] = defaultdict(dict)
+        for index, image in enumerate(images):
+            prepared = self.prepare(image)
+            waiting[prepared["img"].shape][index] = prepared
+            if sum(map(len, waiting.values())) == 4 * self.batch_size or index == len(images) - 1:
+                for same in waiting.values():
+                    results.update(
+                        zip(same, self._detect(list(same.values()), suppress), strict=True)
+                    )
+                waiting.clear()
+        return [results[index] for index in range(len(images))]
+
+    def prepare(self, image: Source) -> dict[str, Any]:
+        """Read and resize one image."""
+        pixels = image if isinstance(image, np.ndarray) else read_image(image)
+        if pixels.ndim != 3 or pixels.shape[2] != 3:
+            raise ValueError(f"An array must be (H, W, 3) in BGR order, not {pixels.shape}.")
+        shape = pixels.shape[:2]
+        return self._resize(dict(img=pixels, ori_shape=shape, img_shape=shape, scale_factor=(1, 1)))
+
+    @torch.inference_mode()
+    def _detect(self, prepared: list[dict], suppress: bool) -> list[InstanceData]:
+        results = []
+        for start in range(0, len(prepared), self.batch_size):
+            batch = prepared[start : start + self.batch_size]
+            pixels = torch.from_numpy(np.stack([each["img"] for each in batch])).permute(0, 3, 1, 2)
+            inputs = self.model.data_preprocessor(dict(inputs=pixels))["inputs"]
+            frames = Frames.of(batch, True, inputs.device)
+            candidates = self.model.candidates(self.model.extract_feat(inputs), frames)
+            found = self.postprocess(candidates, frames, suppress)
+            with torch.inference_mode(False):  # so that callers can change the results in place
+                results += by_image(
+                    {k: v.to("cpu", copy=True) for k, v in found.items()}, len(batch)
+                )
+        return results
+
+
+def _class_names(checkpoint: Mapping[str, Any], cfg: Config, count: int) -> Sequence[str]:
+    meta = checkpoint.get("meta", {})
+    configured = innermost(inference_loader(cfg)).get("metainfo") or {}
+    for names in (
+        meta.get("dataset_meta", {}).get("classes"),
+        meta.get("CLASSES"),
+        configured.get("classes"),
+    ):
+        if names and len(names) == count:
+            return tuple(names)
+    return tuple(f"class {label}" for label in range(count))

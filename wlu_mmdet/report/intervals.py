@@ -1,0 +1,39 @@
+"""The quality of intervals, as a table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .tables import Table, number
+
+METHODS = dict(
+    ours="Ours",
+    constant="Constant width",
+    proportional="Proportional to size",
+    clipped="Proportional, clipped to the image",
+)
+
+
+def coverage_table(quality: Mapping[str, Any]) -> Table:
+    groups = [name for name, count in quality["boxes"].items() if count]
+    rows = [
+        [
+            METHODS[name],
+            *(number(100 * method["coverage"][group]) for group in groups),
+            number(method["width"]),
+            number(method["interval_score"], ".3f"),
+        ]
+        for name, method in quality["methods"].items()
+    ]
+    return Table(
+        f"Coverage of {quality['level'] * 100:g}% intervals",
+        [
+            "Intervals",
+            *(g.replace("_", " ").capitalize() for g in groups),
+            "Width, px",
+            "Interval score",
+        ],
+        [*rows, ["Matched boxes", *(f"{quality['boxes'][group]:,}" for group in groups), "", ""]],
+        f"Percent of {'boxes whose four edges' if quality['joint'] else 'edges that'} lie inside, "
+        "for detections that match an object. Scores are split at 0.3 and 0.7. The interval score "
+        "is relative to the object's size, and lower is better.",
+    )

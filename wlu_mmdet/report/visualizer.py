@@ -1,0 +1,28 @@
+"""The visualizer behind ``--show-dir``."""
+
+from typing import Any
+
+import numpy as np
+from mmdet.registry import VISUALIZERS
+from mmdet.visualization import DetLocalVisualizer
+from mmengine.structures import InstanceData
+from PIL import Image
+
+from .drawing import draw_detections
+
+
+@VISUALIZERS.register_module()
+class WLUVisualizer(DetLocalVisualizer):
+    """``DetLocalVisualizer`` that draws bands for detections with uncertainty."""
+
+    def set_image(self, image: np.ndarray) -> None:
+        super().set_image(image)
+        if hasattr(self, "ax_save"):  # only the main process has one
+            self.ax_save.set_autoscale_on(False)  # or a box outside the image shrinks the picture
+
+    def _draw_instances(
+        self, image: np.ndarray, instances: InstanceData, classes: Any, palette: Any
+    ) -> np.ndarray:
+        if "edge_stds" not in instances and "edge_intervals" not in instances:
+            return super()._draw_instances(image, instances, classes, palette)
+        return np.array(draw_detections(Image.fromarray(image), instances, classes))
