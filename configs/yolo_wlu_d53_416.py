@@ -42,8 +42,12 @@ train_dataloader = dict(
     batch_size=8,
     sampler=dict(type="InfiniteSampler"),
     batch_sampler=None,
-    dataset=dict(pipeline=train_pipeline),
+    dataset=dict(type="WLUDataset", pipeline=train_pipeline),
 )
+val_dataloader = dict(dataset=dict(type="WLUDataset"))
+test_dataloader = val_dataloader
+val_evaluator = dict(type="WLUCocoMetric")
+test_evaluator = val_evaluator
 
 tta_model = dict(type="WLUTTAModel", tta_cfg=dict(nms=dict(type="MNMS"), max_per_img=100))
 

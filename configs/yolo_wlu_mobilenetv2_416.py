@@ -16,3 +16,9 @@ model = dict(
         nms=dict(type="MNMS", iou_threshold=0.45),
     ),
 )
+
+train_dataloader = dict(dataset=dict(dataset=dict(type="WLUDataset")))
+val_dataloader = dict(dataset=dict(type="WLUDataset"))
+test_dataloader = val_dataloader
+val_evaluator = dict(type="WLUCocoMetric")
+test_evaluator = val_evaluator

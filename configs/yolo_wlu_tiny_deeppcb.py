@@ -48,7 +48,7 @@ test_dataloader = val_dataloader
 calib_dataloader = dict(
     dataset=dict(
         **dataset,
-        type="CocoDataset",
+        type="WLUDataset",
         ann_file="train.json",
         data_prefix=dict(img="train/"),
         indices=-150,

@@ -34,7 +34,7 @@ train_dataloader = dict(
 )
 val_dataloader = dict(dataset=dict(**dataset, ann_file="val.json", pipeline=test_pipeline))
 test_dataloader = val_dataloader
-calib_dataloader = dict(dataset=dict(**dataset, type="CocoDataset", ann_file="calib.json"))
+calib_dataloader = dict(dataset=dict(**dataset, type="WLUDataset", ann_file="calib.json"))
 val_evaluator = dict(ann_file=data_root + "val.json")
 test_evaluator = val_evaluator
 

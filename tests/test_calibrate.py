@@ -118,9 +118,10 @@ def test_what_cannot_be_calibrated_writes_nothing(options, message, demo_dir, tm
     assert not any(tmp_path.iterdir())
 
 
-def run_test(demo_dir, tmp_path, **changes):
+def run_test(demo_dir, tmp_path, test_evaluator):
     cfg = copy_config(load_config(demo_dir / "config.py", {"test_dataloader.dataset.indices": 40}))
-    cfg.update(work_dir=str(tmp_path), load_from=str(demo_dir / "model.pth"), **changes)
+    cfg.update(work_dir=str(tmp_path), load_from=str(demo_dir / "model.pth"))
+    cfg.test_evaluator = test_evaluator
     return WLURunner.from_cfg(cfg).test()
 
 

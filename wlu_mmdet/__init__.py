@@ -6,7 +6,8 @@ require_mmcv()  # before mmdet is imported, whose own errors give no remedy
 
 from .compat import checkpoints  # noqa: E402
 from .compat.runner import WLURunner  # noqa: E402
-from .evaluation import UncertaintyMetric  # noqa: E402
+from .data.dataset import WLUDataset  # noqa: E402
+from .evaluation import UncertaintyMetric, WLUCocoMetric  # noqa: E402
 from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
 from .paths import config  # noqa: E402
 from .postprocess import MNMS, UncertaintyScore  # noqa: E402
@@ -22,6 +23,8 @@ __all__ = [
     "Predictor",
     "UncertaintyMetric",
     "UncertaintyScore",
+    "WLUCocoMetric",
+    "WLUDataset",
     "WLUDetector",
     "WLURunner",
     "WLUVisualizer",

@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,12 +17,22 @@ from .workflows.calibrate import calibrate
 from .workflows.common.configs import load_config
 from .workflows.demo import demo
 from .workflows.import_darknet import import_darknet
+from .workflows.init import init
 from .workflows.predict import predict
 from .workflows.upgrade import MAX_IMAGES, upgrade
 
 
 def _demo(args: argparse.Namespace) -> None:
     print(demo(args.out))
+
+
+def _init(args: argparse.Namespace) -> None:
+    print(
+        init(
+            args.train or args.dataset, args.out, args.val, args.images, args.device, args.overwrite
+        )
+    )
+    print(f"Wrote {args.out}. Next: mim train wlu_mmdet {shlex.quote(str(args.out))}")
 
 
 def _import_darknet(args: argparse.Namespace) -> None:
@@ -93,6 +104,15 @@ def _parser() -> argparse.ArgumentParser:
     verb = add_verb(_demo, "train on generated scenes and draw the uncertainty")
     verb.add_argument("--out", type=Path, default=Path("work_dirs/demo"), metavar="DIR")
 
+    verb = add_verb(_init, "write a config for your own COCO, Pascal VOC or YOLO labels")
+    labels = verb.add_mutually_exclusive_group(required=True)
+    labels.add_argument("dataset", type=Path, nargs="?", help="a folder to find the splits in")
+    labels.add_argument("--train", type=Path, metavar="LABELS")
+    verb.add_argument("--val", type=Path, metavar="LABELS", help="by default, cut from --train")
+    verb.add_argument("--images", type=Path, metavar="DIR", help="if they are not found")
+    verb.add_argument("--device", choices=["cpu", "cuda"], help="the one that will train")
+    _add_out(verb, "CONFIG")
+
     verb = add_verb(_import_darknet, "convert a Darknet model of the YOLOv3 family")
     verb.add_argument("cfg", type=Path)
     verb.add_argument("weights", type=Path)
@@ -133,5 +153,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     try:
         args.run(args)
-    except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+    except (OSError, ValueError, RuntimeError, FloatingPointError, pickle.UnpicklingError) as error:
         sys.exit(f"wlu: {error}")

@@ -1,24 +1,39 @@
 """MMEngine's runner, mended for CPUs and for long runs."""
 
 import itertools
+from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.config import ConfigDict
+from mmengine.config import Config, ConfigDict
 from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
-from mmengine.dist import is_distributed
+from mmengine.dist import is_distributed, master_only
 from mmengine.registry import RUNNERS  # the one that MMDetection's tools look in
 from mmengine.runner import IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ..files import replacing
+from .hooks import FiniteLossHook, divergence
+
 
 def _swapped(settings: Any, stock: str, ours: str) -> Any:
-    """Put our subclass in the place of a stock component that would drop the uncertainty."""
+    """Put our subclass in the place of a stock component that has a fault."""
     if isinstance(settings, dict) and settings.get("type") == stock:
         return ConfigDict({**settings, "type": ours})
     return settings
+
+
+def latest_checkpoint(work_dir: Path) -> str | None:
+    """Find the newest checkpoint. A kill can leave ``last_checkpoint`` empty or one step behind."""
+    pointer = work_dir / "last_checkpoint"
+    named = pointer.read_text().strip() if pointer.exists() else ""
+    if "://" in named:
+        return named
+    files = [Path(named), *work_dir.glob("epoch_*.pth"), *work_dir.glob("iter_*.pth")]
+    newest = max(filter(Path.is_file, files), key=lambda file: file.stat().st_mtime, default=None)
+    return str(newest) if newest else None
 
 
 @RUNNERS.register_module()
@@ -63,10 +78,41 @@ class WLURunner(Runner):
         # torch refuses `num_workers=0` beside the `persistent_workers` that configs inherit.
         if isinstance(dataloader, dict) and not dataloader.get("num_workers"):
             dataloader = {**dataloader, "persistent_workers": False}
-        return Runner.build_dataloader(dataloader, *args, **kwargs)
+        built = Runner.build_dataloader(dataloader, *args, **kwargs)
+        getattr(built.dataset, "require_images", lambda: None)()  # now, not at the first validation
+        return built
 
-    def resume(self, *args: Any, **kwargs: Any) -> None:
-        super().resume(*args, **kwargs)
+    def register_default_hooks(self, hooks: dict | None = None) -> None:
+        hooks = dict(hooks or {})
+        checkpoint = hooks.get("checkpoint", dict(type="CheckpointHook", interval=1))
+        hooks["checkpoint"] = _swapped(checkpoint, "CheckpointHook", "SafeCheckpointHook")
+        super().register_default_hooks(hooks)
+        self.register_hook(FiniteLossHook())
+
+    @master_only
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        """Save finite weights only, and to a local folder whole or not at all."""
+        if not all(value.isfinite().all() for value in self.model.state_dict().values()):
+            raise divergence(self, "The weights")
+        if "://" in str(out_dir):
+            super().save_checkpoint(out_dir, filename, *args, **kwargs)
+        else:
+            with replacing(Path(out_dir, filename)) as scratch:
+                super().save_checkpoint(str(scratch.parent), scratch.name, *args, **kwargs)
+        self.message_hub.update_info("last_good_ckpt", f"{out_dir}/{filename}", resumed=False)
+
+    def load_or_resume(self) -> None:
+        if self._resume and not self._load_from and not self._has_loaded:  # type: ignore[has-type]
+            self._load_from = latest_checkpoint(Path(self.work_dir))
+            if not self._load_from:
+                # `--resume` erases `load_from`, which a run that saved nothing yet must start from.
+                written = Config.fromfile(self.cfg.filename) if self.cfg.filename else {}
+                self._resume, self._load_from = False, written.get("load_from")
+        super().load_or_resume()
+
+    def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
+        super().resume(filename, *args, **kwargs)
+        self.message_hub.update_info("last_good_ckpt", filename, resumed=False)
         loop = self.train_loop
         if type(loop) is IterBasedTrainLoop and type(loop.dataloader.sampler) is InfiniteSampler:
             self._skip_seen_batches(loop)

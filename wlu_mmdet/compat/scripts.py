@@ -1,10 +1,12 @@
 """Run MMDetection's shipped scripts, with no copy of them."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import mmdet
 
+from ..data.labels import LabelError
 from .runner import WLURunner
 
 
@@ -12,4 +14,7 @@ def run_mmdet_script(name: str) -> None:
     """Run a script of ``tools/``, with ``WLURunner`` for configs that name no ``runner_type``."""
     main = runpy.run_path(str(Path(mmdet.__file__).parent / ".mim" / "tools" / name))["main"]
     main.__globals__["Runner"] = WLURunner  # in this run's private copy of the script
-    main()
+    try:
+        main()
+    except (FloatingPointError, LabelError) as error:  # whose messages say it all
+        sys.exit(f"Error: {error}")

@@ -20,14 +20,17 @@ IMAGE_SUFFIXES = {
 
 
 def read_image(path: str | Path) -> np.ndarray:
+    return decode_image(Path(path).read_bytes(), path)
+
+
+def decode_image(data: bytes, path: str | Path) -> np.ndarray:
     """Return (H, W, 3) BGR in [0, 255], turned as its EXIF tag says. Alpha is dropped.
 
     An image of more than 8 bits is stretched from its darkest to its brightest value, and given
     as float32. Sensors seldom fill 16 bits, so keeping the top 8 would leave it nearly black.
     """
-    data = np.fromfile(path, np.uint8)
     try:
-        image = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
     except cv2.error:  # empty, or past OpenCV's limit of 2^30 pixels
         image = None
     if image is None:

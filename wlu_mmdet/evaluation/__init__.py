@@ -1,5 +1,6 @@
 """Measure detections against labels, in NumPy."""
 
+from .coco import WLUCocoMetric
 from .metric import UncertaintyMetric
 
-__all__ = ["UncertaintyMetric"]
+__all__ = ["UncertaintyMetric", "WLUCocoMetric"]

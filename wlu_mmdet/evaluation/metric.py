@@ -1,20 +1,21 @@
 """The evaluator that sits beside ``CocoMetric``."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmdet.datasets import CocoDataset
 from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
 
+from ..data.dataset import instances_of
+from ..data.labels import match_classes
 from ..files import replacing
 from ..postprocess.fields import PUBLIC
 from ..report.plots import reliability
 from .coverage import interval_quality
 from .errors import false_positives_to_find, positives_at_score, rank_correlations
+from .ground_truth import labels_of_samples, load_ground_truth
 from .matching import match, objects_table
 from .precision import average_precision
 
@@ -26,7 +27,8 @@ class UncertaintyMetric(BaseMetric):
     """AP90, true and false positives, how well uncertainty ranks errors, and coverage.
 
     Args:
-        ann_file: The COCO file, as for ``CocoMetric``. Without it, the objects are those that the
+        ann_file: With ``split`` and ``img_dir``, as for ``WLUCocoMetric``.
+            Without it, the objects are those that the
             pipeline loads, which must be in pixels of the original image.
         score_thr: The fixed score at which positives are counted.
         recalls: The recall at which false positives are counted, at IoU 0.5, 0.75 and 0.9.
@@ -41,36 +43,34 @@ class UncertaintyMetric(BaseMetric):
         score_thr: float = 0.3,
         recalls: Sequence[float] = (0.5, 0.25, 0.02),
         plot: str | None = None,
+        split: str | None = None,
+        img_dir: str | None = None,
         backend_args: dict | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if len(recalls) != len(IOUS):
             raise ValueError(f"recalls needs one value for each IoU of {IOUS}.")
-        self.ann_file, self.score_thr, self.recalls = ann_file, score_thr, np.array(recalls)
-        self.plot, self.backend_args = plot, backend_args
+        self.labels = (
+            load_ground_truth(ann_file, split, img_dir, backend_args) if ann_file else None
+        )
+        self.score_thr, self.recalls, self.plot = score_thr, np.array(recalls), plot
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
             found = sample["pred_instances"]
             found = {name: found[name].cpu().numpy() for name in PUBLIC if name in found}
             found["limits"] = np.tile(sample["ori_shape"][1::-1], (len(found["scores"]), 2))
-            instances = None if self.ann_file else _loaded(sample)
-            self.results.append((sample["img_id"], found, instances, sample.get("intervals")))
+            instances = None if self.labels else _loaded(sample)
+            name = (sample["img_id"], sample.get("img_path"))
+            self.results.append((name, found, instances, sample.get("intervals")))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
-        ids, found, instances, promises = zip(*sorted(results, key=itemgetter(0)), strict=True)
-        if self.ann_file:
-            dataset = CocoDataset(
-                self.ann_file,
-                metainfo=self.dataset_meta,
-                data_prefix=dict(img=""),
-                test_mode=True,
-                backend_args=self.backend_args,
-            )
-            infos = map(dataset.get_data_info, range(len(dataset)))
-            by_id = {info["img_id"]: info["instances"] for info in infos}
-            instances = tuple(by_id[image_id] for image_id in ids)
+        names, found, instances, promises = zip(*results, strict=True)
+        if self.labels:
+            labels = labels_of_samples(self.labels, names)
+            places = match_classes(self.labels, self.dataset_meta["classes"])
+            instances = tuple(instances_of(image, places) for image in labels.images)
         detections = {name: np.concatenate([part[name] for part in found]) for name in found[0]}
         detections["images"] = np.repeat(range(len(found)), [len(part["scores"]) for part in found])
         matches = match(detections, objects_table(instances), IOUS)

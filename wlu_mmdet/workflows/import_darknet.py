@@ -7,6 +7,7 @@ from mmdet.datasets import CocoDataset
 from mmdet.registry import MODELS
 from mmengine.config import Config
 
+from ..data.formats.files import read_lines
 from ..models.darknet.cfg import Architecture, read_cfg
 from ..models.darknet.weights import load_weights
 from ..paths import config
@@ -41,10 +42,7 @@ def import_darknet(
 
 
 def _read_names(path: Path) -> tuple[str, ...]:
-    try:
-        names = tuple(filter(None, map(str.strip, path.read_text("utf-8-sig").splitlines())))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text.") from None
+    names = tuple(filter(None, read_lines(path)))
     respelt = tuple(_COCO_SPELLING.get(name, name) for name in names)
     return respelt if respelt == CocoDataset.METAINFO["classes"] else names
 

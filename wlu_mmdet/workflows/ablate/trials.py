@@ -11,6 +11,7 @@ import torch
 from mmengine.config import Config
 
 from ...compat.checkpoints import load_file
+from ...compat.runner import latest_checkpoint
 from ...data.pipelines import innermost
 from ...files import replacing
 from ...models import WLUDetector
@@ -123,7 +124,7 @@ def _train(cfg: Config, checkpoint: Path, title: str) -> None:
     cfg = copy_config(cfg)
     work_dir = checkpoint.parent / "training"
     cfg.work_dir = str(work_dir)
-    if (work_dir / "last_checkpoint").exists():
+    if latest_checkpoint(work_dir):
         cfg.resume, cfg.load_from = True, None
     model = train(cfg, title).model
     with replacing(checkpoint) as scratch:

@@ -26,7 +26,7 @@ def copy_config(cfg: Config) -> Config:
 
 def config_text(cfg: Config) -> str:
     """Return the config as a Python file that needs no other."""
-    return Config(literal(cfg.to_dict())).pretty_text + "\n"
+    return Config(_literal(cfg.to_dict())).pretty_text + "\n"
 
 
 class _Text(str):
@@ -35,10 +35,17 @@ class _Text(str):
         return super().__repr__().replace("{{", r"\x7b\x7b")
 
 
-def literal(value: Any) -> Any:
+def python_literal(value: Any) -> str:
+    """Write plain data as source for a config file."""
+    if isinstance(value, dict):
+        return f"dict({', '.join(f'{key}={python_literal(item)}' for key, item in value.items())})"
+    return repr(_literal(value))
+
+
+def _literal(value: Any) -> Any:
     """Return ``value`` with strings whose ``repr`` stays text in a config file."""
     if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
+        return {key: _literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(literal, value))
+        return type(value)(map(_literal, value))
     return _Text(value) if isinstance(value, str) else value

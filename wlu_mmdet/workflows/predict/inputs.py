@@ -6,6 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from ...data.formats.files import files_in
 from ...data.images import IMAGE_SUFFIXES
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
@@ -22,7 +23,9 @@ def find_inputs(paths: Sequence[Path], skip: Path) -> dict[Path, Path]:
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
-        for file in _files_in(path, skip.resolve()) if path.is_dir() else [path]:
+        for file in files_in(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES) if path.is_dir() else [path]:
+            if file != path and file.resolve().is_relative_to(skip.resolve()):
+                continue
             name = wanted = file.relative_to(path) if path.is_dir() else Path(file.name)
             while str(name).casefold() in taken:  # as some file systems compare
                 name = wanted.with_stem(f"{name.stem}_{len(taken)}")
@@ -31,14 +34,6 @@ def find_inputs(paths: Sequence[Path], skip: Path) -> dict[Path, Path]:
     if not names:
         raise ValueError(f"There are no images or videos in {', '.join(map(str, paths))}.")
     return names
-
-
-def _files_in(folder: Path, skip: Path) -> Iterator[Path]:
-    for file in sorted(folder.rglob("*")):
-        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        known = file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not file.is_dir()
-        if known and not hidden and not file.resolve().is_relative_to(skip):
-            yield file
 
 
 class Video:

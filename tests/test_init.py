@@ -1,0 +1,141 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from mmdet.structures.bbox import HorizontalBoxes
+
+from wlu_mmdet import WLURunner
+from wlu_mmdet.cli import main
+from wlu_mmdet.data.labels import Box, LabelledImage
+from wlu_mmdet.data.scenes import write_scenes
+from wlu_mmdet.data.transforms import CropNearObject
+from wlu_mmdet.workflows.common.configs import copy_config, load_config
+from wlu_mmdet.workflows.common.datasets import labelled_images
+from wlu_mmdet.workflows.init import init
+from wlu_mmdet.workflows.init.recipe import choose_recipe
+from wlu_mmdet.workflows.init.sources import find_splits
+
+
+def image_names(cfg, split):
+    data = labelled_images(cfg, split)
+    return {data.get_data_info(row)["img_path"] for row in range(len(data))}
+
+
+def test_awkward_names_stay_text_and_the_config_trains(scenes, tmp_path):
+    folder = shutil.copytree(scenes, tmp_path / "données {{$HOME:x}} 'a'")
+    names = ("<b>\"猫'\\", "{{ fileDirname }}\n{{_base_.model}}")
+    for split in ("train", "val"):
+        content = json.loads((folder / f"{split}.json").read_text())
+        content["categories"] = [dict(id=i + 1, name=name) for i, name in enumerate(names)]
+        content["categories"][:: 1 if split == "train" else -1] = content["categories"]
+        (folder / f"{split}.json").write_text(json.dumps(content))
+    before = {file: file.read_bytes() for file in folder.rglob("*.*")}
+    main(["init", str(folder), "--out", str(tmp_path / "my.py"), "--device", "cpu"])
+
+    cfg = copy_config(load_config(tmp_path / "my.py", {"train_cfg.max_iters": 2}))
+    assert cfg.classes == names
+    cfg.work_dir = str(tmp_path / "work")
+    runner = WLURunner.from_cfg(cfg)
+    runner.train()
+    assert (len(runner.train_dataloader.dataset), len(runner.val_dataloader.dataset)) == (16, 5)
+    assert {file: file.read_bytes() for file in folder.rglob("*.*")} == before
+    with pytest.raises(FileExistsError):
+        init(folder, tmp_path / "my.py")
+
+
+def test_splits_are_cut_apart_and_stay_as_images_are_added(demo_dir, tmp_path):
+    report = init(demo_dir / "scenes" / "train.json", tmp_path / "my.py", device="cuda")
+    cfg = load_config(tmp_path / "my.py")
+    parts = [image_names(cfg, split) for split in ("train", "calib", "val")]
+    assert list(map(len, parts)) == [598, 82, 120]
+    assert len(set.union(*parts)) == 800
+    assert "a seeded one was cut" in report
+    assert cfg.model.backbone.type == "Darknet"
+    assert cfg.load_from.startswith("https://")
+
+    cfg.val_dataloader.dataset.ann_file = str(write_scenes(tmp_path, "train", 100, seed=0))
+    assert image_names(cfg, "val") < parts[2]
+
+
+def test_a_training_image_in_the_validation_split_is_refused(scenes, tmp_path):
+    content = json.loads((scenes / "val.json").read_text())
+    content["images"][0]["file_name"] = "train/0003.png"
+    (tmp_path / "val.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=r"0003\.png: it is a training image too"):
+        init(scenes / "train.json", tmp_path / "my.py", tmp_path / "val.json", images=scenes)
+    assert not (tmp_path / "my.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "train", "val"),
+    [
+        (["train/_annotations.coco.json", "valid/_annotations.coco.json"], 0, 1),
+        (
+            [
+                "annotations/instances_Train.json",
+                "annotations/instances_val2017.json",
+                "annotations/captions_val2017.json",
+            ],
+            0,
+            1,
+        ),
+        (["annotations/instances_default.json"], 0, None),
+        (
+            ["ImageSets/Main/train.txt", "ImageSets/Main/val.txt", "ImageSets/Main/trainval.txt"],
+            0,
+            1,
+        ),
+    ],
+)
+def test_splits_are_found(files, train, val, tmp_path):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    expected = {
+        split: tmp_path / files[i]
+        for split, i in dict(train=train, val=val).items()
+        if i is not None
+    }
+    assert {split: source.path for split, source in find_splits(tmp_path).items()} == expected
+
+
+def test_bccds_voc_files_read_as_its_coco_files(real_data, tmp_path):
+    bccd = real_data("bccd")
+    init(bccd, tmp_path / "my.py")
+    cfg = load_config(tmp_path / "my.py")
+    assert cfg.val_data.ann_file.endswith("val.txt")
+    voc = labelled_images(cfg, "val")
+    cfg.val_dataloader.dataset.ann_file = str(bccd / "val.json")
+    coco = labelled_images(cfg, "val")
+    assert len(voc) == len(coco) == 87
+    assert all(
+        voc.get_data_info(i)["instances"] == coco.get_data_info(i)["instances"] for i in range(87)
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "sides", "size", "crop"),
+    [
+        (640, [100] * 10, 256, None),
+        (640, [32] * 10, 320, None),
+        (4000, [20] * 10, 3200, 512),
+        (4000, [400] * 99 + [50], 960, 512),  # one rare class is small
+        (480, [3] * 10, 480, None),
+    ],
+)
+def test_small_objects_are_not_shrunk_away(image, sides, size, crop):
+    boxes = [Box(0, 0, side, 2 * side, str(side)) for side in sides]
+    recipe = choose_recipe([LabelledImage(1, "a.jpg", (image, image // 2), boxes)], gpu=False)
+    assert (recipe.size, recipe.crop) == (size, crop)
+
+
+def test_a_crop_finds_a_lone_object():
+    image = np.zeros((900, 2000, 3), np.uint8)
+    image[700:710, 1500:1510] = 1
+    for _ in range(10):
+        boxes = HorizontalBoxes([[1500, 700, 1510, 710]])
+        cropped = CropNearObject(crop_size=(256, 128))(dict(img=image, gt_bboxes=boxes))
+        ((x1, y1, x2, y2),) = cropped["gt_bboxes"].tensor.int().tolist()
+        assert cropped["img"].shape == (128, 256, 3)
+        assert cropped["img"][y1:y2, x1:x2].sum() == 300

@@ -1,0 +1,58 @@
+"""Hooks that keep a training run's last good checkpoint."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from mmengine.hooks import CheckpointHook, Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+
+
+def divergence(runner: Runner, what: str) -> FloatingPointError:
+    last = runner.message_hub.runtime_info.get("last_good_ckpt")
+    kept = f"The last good checkpoint is {last}." if last else "No checkpoint was saved yet."
+    return FloatingPointError(
+        f"{what} stopped being finite at iteration {runner.iter + 1}. {kept} "
+        "Try a lower learning rate or a longer warm-up."
+    )
+
+
+class FiniteLossHook(Hook):
+    """End the run at the first loss that is NaN or infinite."""
+
+    priority = "HIGHEST"
+
+    def after_train_iter(self, runner: Runner, *_: Any, outputs: Any = None, **__: Any) -> None:
+        if outputs and not torch.as_tensor(outputs.get("loss", 0)).isfinite().all():
+            raise divergence(runner, "The loss")
+
+
+@HOOKS.register_module()
+class SafeCheckpointHook(CheckpointHook):
+    """``CheckpointHook`` that removes an old checkpoint after saving the new one, not before."""
+
+    def _save_checkpoint_with_step(self, *args: Any, **kwargs: Any) -> None:
+        with self._removing_last():
+            super()._save_checkpoint_with_step(*args, **kwargs)
+
+    def _save_best_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._removing_last():
+            super()._save_best_checkpoint(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _removing_last(self) -> Iterator[None]:
+        backend: Any = self.file_backend  # type: ignore[has-type]
+        doomed: list[str] = []
+        self.file_backend = copy.copy(backend)
+        self.file_backend.remove = doomed.append
+        try:
+            yield
+        finally:
+            self.file_backend = backend
+        current = {self.last_ckpt, getattr(self, "best_ckpt_path", None)}
+        current.update(getattr(self, "best_ckpt_path_dict", {}).values())
+        for path in set(doomed) - current:
+            backend.remove(path)

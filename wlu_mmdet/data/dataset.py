@@ -1,0 +1,122 @@
+"""The dataset that every shipped config reads its labels with."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmcv.transforms import LoadImageFromFile
+from mmdet.datasets import CocoDataset
+from mmdet.registry import DATASETS
+from mmengine.fileio import get_local_path, join_path
+from mmengine.logging import print_log
+
+from .formats import read_labels
+from .inspection import inspect_images
+from .labels import LabelError, LabelledImage, match_classes
+from .transforms import LoadImageAnyDepth
+
+
+@DATASETS.register_module()
+class WLUDataset(CocoDataset):
+    """``CocoDataset`` that matches classes by name, and refuses what it would misread.
+
+    ``ann_file`` may also be Pascal VOC or YOLO labels. Masks are not read.
+
+    Args:
+        split: The key to read, if ``ann_file`` is a ``data.yaml``.
+        part: Take the images whose :func:`draw` lies in [low, high).
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        split: str | None = None,
+        part: Sequence[float] = (0, 1),
+        data_prefix: dict | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.split, self.part = split, part
+        self._no_images: LabelError | None = None
+        super().__init__(*args, data_prefix=data_prefix or dict(img=""), **kwargs)
+        for i, step in enumerate(self.pipeline.transforms):
+            if type(step) is LoadImageFromFile and step.color_type == "color":
+                self.pipeline.transforms[i] = LoadImageAnyDepth(
+                    to_float32=step.to_float32, backend_args=step.backend_args
+                )
+
+    def load_data_list(self) -> list[dict]:
+        prefix = self.data_prefix["img"]
+        with get_local_path(self.ann_file, backend_args=self.backend_args) as local:
+            labels = read_labels(Path(local), self.split, Path(prefix) if prefix else None)
+        prefix = str(labels.folder) if labels.folder and "://" not in prefix else prefix
+        paths = [join_path(prefix, image.name) for image in labels.images]
+
+        # Labels alone can be read and evaluated. They are refused once images are wanted.
+        sized = all(image.size for image in labels.images)
+        if any(Path(path).is_file() for path in paths) or not sized:
+            inspect_images(labels, paths)
+        elif paths and not self.backend_args and "://" not in prefix:
+            cause = f"{paths[0]} does not exist, nor does any other of its images."
+            self._no_images = LabelError(labels.source, labels.images[0].name, cause)
+
+        places = match_classes(labels, self.metainfo["classes"])
+        for note, count in labels.notes.items():
+            print_log(f"{self.ann_file}: {count} {note}.", "current", logging.WARNING)
+        low, high = self.part
+        return [
+            dict(
+                img_path=path,
+                img_id=image.id,
+                seg_map_path=None,
+                width=image.size[0],
+                height=image.size[1],
+                instances=instances_of(image, places, min_size=0 if self.test_mode else 1),
+            )
+            for image, path in zip(labels.images, paths, strict=True)
+            if image.size and (high - low >= 1 or low <= draw(image.name) < high)
+        ]
+
+    def filter_data(self) -> list[dict]:
+        rules = {} if self.test_mode else self.filter_cfg or {}
+        return [
+            info
+            for info in self.data_list
+            if (info["instances"] or not rules.get("filter_empty_gt"))
+            and min(info["width"], info["height"]) >= rules.get("min_size", 0)
+        ]
+
+    def require_images(self) -> None:
+        if self._no_images:
+            raise self._no_images
+
+    def prepare_data(self, idx: int) -> Any:
+        if self.pipeline.transforms:
+            self.require_images()
+        return super().prepare_data(idx)
+
+
+def instances_of(
+    image: LabelledImage, places: Mapping[str, int], min_size: float = 0
+) -> list[dict]:
+    """Give an image's boxes of known classes in MMDetection's form."""
+    return [
+        dict(
+            bbox=[x, y, x + width, y + height],
+            bbox_label=places[name],
+            ignore_flag=int(crowd),
+            area=area or width * height,
+        )
+        for x, y, width, height, name, crowd, area in image.boxes
+        if name in places and width >= min_size <= height
+    ]
+
+
+def draw(name: str) -> float:
+    """A fixed random number in [0, 1) for an image, so that it keeps its split as others are added.
+
+    Roboflow's augmented copies of one photo get one number.
+    """
+    digest = hashlib.sha256(name.split(".rf.")[0].encode(errors="replace")).digest()
+    return int.from_bytes(digest[:4], "big") / 2**32

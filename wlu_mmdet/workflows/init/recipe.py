@@ -1,0 +1,60 @@
+"""Choose a model, an input size and a schedule for some data and a device."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...data.labels import LabelledImage
+
+# The shorter side of a box at the input, in pixels: the finest level has a stride of 8.
+_MIN_MEDIAN, _MIN_CLASS_MEDIAN, _MIN_SMALLEST = 16, 12, 8
+
+
+@dataclass
+class Recipe:
+    base: str  # a shipped config
+    size: int  # the longer side of the input
+    crop: int | None  # the side of the training crops, if whole images would cost too much
+    batch_size: int
+    iterations: int
+    warm_up: int
+    learning_rate: float
+
+
+def choose_recipe(images: Sequence[LabelledImage], gpu: bool) -> Recipe:
+    """On a GPU, fine-tune Darknet-53 from COCO. On a CPU, train a small network from scratch."""
+    least, most = (416, 832) if gpu else (256, 512)
+    size = max(least, 32 * math.ceil(_size_that_keeps_objects(images) / 32))
+    crop = most if size > most else None
+    if gpu:
+        base, batch_size, learning_rate = "yolo_wlu_d53_416_finetune", 8, 0.0005
+        seen = np.clip(60 * len(images), 12_000, 1_000_000)
+    else:
+        base, batch_size, learning_rate = "yolo_wlu_tiny", 4, 0.008
+        seen = np.clip(36 * len(images), 4_000, 60_000)
+    iterations = 100 * math.ceil(seen / batch_size / 100)
+    warm_up = min(iterations // 20, 1000)
+    return Recipe(base, size, crop, batch_size, iterations, warm_up, learning_rate)
+
+
+def relative_sizes(images: Sequence[LabelledImage]) -> dict[str, list[float]]:
+    """For each class, the shorter sides of its boxes over the longer sides of their images."""
+    sizes = defaultdict(list)
+    for image in images:
+        for box in image.boxes:
+            if image.size and not box.crowd:
+                sizes[box.name].append(min(box.width, box.height) / max(image.size))
+    return sizes
+
+
+def _size_that_keeps_objects(images: Sequence[LabelledImage]) -> float:
+    by_class = relative_sizes(images).values()
+    smallest, median = np.percentile(np.concatenate(list(by_class)), [5, 50])
+    of_classes = min(np.median(sizes) for sizes in by_class)
+    wanted = max(_MIN_SMALLEST / smallest, _MIN_MEDIAN / median, _MIN_CLASS_MEDIAN / of_classes)
+    return min(
+        wanted, max(max(image.size) for image in images if image.size)
+    )  # enlarging adds nothing
