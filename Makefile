@@ -9,7 +9,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 # The tests' models are small, so one process per core beats one thread per core.
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-classic lint
+.PHONY: install demo test test-classic test-gpu lint
 
 install: .venv/installed
 
@@ -23,6 +23,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Fails, rather than skips, where torch sees no GPU.
+test-gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/python -m pytest -k "cuda or amp"
+	$(BIN)/wlu benchmark $(MODEL) --device cuda --json work_dirs/benchmark_cuda.json
 
 test-classic: $(CLASSIC)/installed
 	$(call PYTEST,$(CLASSIC)/bin)
@@ -39,4 +45,5 @@ $(CLASSIC)/installed: environment.yml pyproject.toml setup.py
 	rm -rf $(CLASSIC)
 	$(CONDA) env create --yes --prefix $(CURDIR)/$(CLASSIC) --file environment.yml
 	$(CLASSIC)/bin/python -m pip install --no-deps --editable .
+	$(CLASSIC)/bin/python -m pip install onnx onnxruntime "numpy<2"
 	touch $@

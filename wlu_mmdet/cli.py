@@ -1,6 +1,7 @@
 """The ``wlu`` command. Training and testing go through ``mim``."""
 
 import argparse
+import json
 import pickle
 import shlex
 import sys
@@ -9,13 +10,17 @@ from pathlib import Path
 
 from mmengine.config import Config, DictAction
 
+from .files import write_text
 from .postprocess.intervals import Coverage
 from .predictor import Predictor
 from .report.ablation import accuracy_table
+from .report.benchmark import markdown
 from .workflows.ablate import ablate
+from .workflows.benchmark import PARTS, benchmark
 from .workflows.calibrate import calibrate
 from .workflows.common.configs import load_config
 from .workflows.demo import demo
+from .workflows.export import export
 from .workflows.import_darknet import import_darknet
 from .workflows.init import init
 from .workflows.predict import predict
@@ -64,6 +69,21 @@ def _predict(args: argparse.Namespace) -> None:
     print(f"Wrote {len(results['images'])} results and their pictures into {args.out}")
     if results["failed"]:
         sys.exit("\n".join(f"wlu: {failure['error']}" for failure in results["failed"]))
+
+
+def _export(args: argparse.Namespace) -> None:
+    predictor = Predictor(args.checkpoint, args.config, "cpu", args.level, args.joint)
+    compared = export(predictor, args.out, args.overwrite)
+    print(f"Wrote {args.out}. ONNX Runtime agrees with PyTorch on {compared} test detections.")
+
+
+def _benchmark(args: argparse.Namespace) -> None:
+    if args.config and not args.checkpoint:
+        raise ValueError("Give a checkpoint with the config: random weights would mislead.")
+    results = benchmark(args.config and _config(args), args.checkpoint, args.device, args.parts)
+    print(markdown(results))
+    if args.json:
+        write_text(args.json, json.dumps(results, indent=1))
 
 
 def _config(args: argparse.Namespace) -> Config:
@@ -146,6 +166,19 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("checkpoint", type=Path, nargs="?", help="compare post-processing alone")
     verb.add_argument("--out", type=Path, required=True, metavar="DIR", help="reuse it to resume")
     verb.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="SEED")
+
+    verb = add_verb(_export, "write one ONNX graph from images to detections")
+    verb.add_argument("checkpoint")
+    _add_out(verb, "FILE")
+    _add_coverage(verb, level=None, joint=None)
+    verb.add_argument("--config", help="for a checkpoint that carries none")
+
+    verb = add_verb(_benchmark, "time this plugin against stock MMDetection")
+    _add_config(verb, nargs="?")
+    verb.add_argument("checkpoint", nargs="?", help="without one, the demo's model is trained")
+    verb.add_argument("--device", help="by default, a GPU if there is one")
+    verb.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    verb.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     return parser
 
 

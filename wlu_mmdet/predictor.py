@@ -15,6 +15,7 @@ from mmengine.structures import InstanceData
 
 from .data.images import read_image
 from .data.pipelines import inference_loader, innermost, resizing_steps
+from .models.folding import fold_batch_norm
 from .postprocess import Frames, by_image
 from .workflows.common.configs import copy_config, load_config
 from .workflows.common.models import build_detector
@@ -59,6 +60,7 @@ class Predictor:
         self.postprocess = self.model.postprocessor()
         if asked and not self.postprocess.calibration:
             raise ValueError("This model has no intervals to set a level for. Run `wlu calibrate`.")
+        fold_batch_norm(self.model)
         self.classes = _class_names(stored, cfg, self.model.bbox_head.num_classes)
         self.batch_size = batch_size
         self._resize = Compose(resizing_steps(cfg))

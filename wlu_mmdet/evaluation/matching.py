@@ -38,6 +38,13 @@ def rows_of(table: Table, rows: np.ndarray) -> Table:
     return {name: values[rows] for name, values in table.items()}
 
 
+def stacked(images: Sequence[Table]) -> Table:
+    """Join the detections of each image into one table."""
+    table = {name: np.concatenate([image[name] for image in images]) for name in images[0]}
+    counts = [len(image["scores"]) for image in images]
+    return {**table, "images": np.repeat(np.arange(len(images)), counts)}
+
+
 def objects_table(images: Sequence[Sequence[Mapping[str, Any]]]) -> Table:
     """Tabulate each image's ``instances``, as MMDetection's datasets give them."""
     flat = [instance for instances in images for instance in instances]

@@ -16,7 +16,7 @@ from ..report.plots import reliability
 from .coverage import interval_quality
 from .errors import false_positives_to_find, positives_at_score, rank_correlations
 from .ground_truth import labels_of_samples, load_ground_truth
-from .matching import match, objects_table
+from .matching import match, objects_table, stacked
 from .precision import average_precision
 
 IOUS = (0.5, 0.75, 0.9)
@@ -71,9 +71,7 @@ class UncertaintyMetric(BaseMetric):
             labels = labels_of_samples(self.labels, names)
             places = match_classes(self.labels, self.dataset_meta["classes"])
             instances = tuple(instances_of(image, places) for image in labels.images)
-        detections = {name: np.concatenate([part[name] for part in found]) for name in found[0]}
-        detections["images"] = np.repeat(range(len(found)), [len(part["scores"]) for part in found])
-        matches = match(detections, objects_table(instances), IOUS)
+        matches = match(stacked(found), objects_table(instances), IOUS)
 
         metrics = {"AP90": average_precision(matches)[2]}
         true, false = positives_at_score(matches, self.score_thr)

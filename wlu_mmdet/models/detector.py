@@ -1,7 +1,7 @@
 """The detector that brings our post-processing, uncertainty and intervals to a stock head."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmdet.models import SingleStageDetector, YOLOV3Head
@@ -87,11 +87,17 @@ class WLUDetector(SingleStageDetector):
 
     def candidates(self, features: Sequence[Tensor], frames: Frames) -> Fields:
         """Run the head, and return the boxes that post-processing starts from."""
-        return self.decode(self.bbox_head(features), features, frames)
+        return self.decode(self.bbox_head(features), features, frames, self.test_cfg)
 
-    def decode(self, outputs: tuple, features: Sequence[Tensor], frames: Frames) -> Fields:
+    def decode(
+        self,
+        outputs: tuple,
+        features: Sequence[Tensor],
+        frames: Frames,
+        test_cfg: Mapping[str, Any],
+    ) -> Fields:
         pred_maps, variance_maps = outputs if len(outputs) == 2 else (outputs[0], None)
-        found = yolo_candidates(self.bbox_head, pred_maps, variance_maps, self.test_cfg)
+        found = yolo_candidates(self.bbox_head, pred_maps, variance_maps, test_cfg)
         if self.has_fitted_branch():
             found = self.variance_branch(features, found, frames.limits * frames.scales)
         return found
@@ -105,8 +111,13 @@ class WLUDetector(SingleStageDetector):
             if self.variance_branch and not self.has_fitted_branch():
                 _warn("Training outdated the variance branch, so it is off. Run `wlu upgrade`.")
                 test_cfg = without_steps_that_need(test_cfg, BRANCH_FIELDS - self._own_fields)
-            self._prepared = (state, PostProcessor(test_cfg, self._valid_calibration()))
+            self._prepared = (state, self.postprocessor_for(test_cfg, self._valid_calibration()))
         return self._prepared[1]
+
+    def postprocessor_for(
+        self, test_cfg: Mapping[str, Any], calibration: Calibration | None
+    ) -> PostProcessor:
+        return PostProcessor(test_cfg, calibration)
 
     def certify(self, calibration: Calibration, cfg: Config) -> None:
         """Serve intervals while the weights, ``test_cfg`` and resizing stay as they are."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops import box_sizes
 from .fields import Fields, Frames
 
-STD_CLUE = 4  # its place among `edge_clues`
+CLUES, STD_CLUE = 8, 4  # how many `edge_clues` gives, and the place of the std among them
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ def _mark_unfilled(head: YOLOV3Head, state_dict: dict[str, Tensor], prefix: str,
     stored = state_dict.get(f"{prefix}convs_pred.0.weight")
     if stored is None:  # not a checkpoint of a head: leave ours as it is
         return
+    head.known_trained = False
     head.checkpoint_classes = len(stored) // head.num_base_priors - 5
     for name, weight in head.named_parameters():
         if name.startswith(("convs_pred.", "convs_variance.")) and name.endswith(".weight"):
@@ -36,6 +37,8 @@ def _all_marked(convs: nn.ModuleList) -> bool:
 
 def require_trained(head: YOLOV3Head) -> None:
     """Raise ``RuntimeError`` if the head's predictions or variances were never trained."""
+    if getattr(head, "known_trained", False):  # looking at the weights waits for a GPU
+        return
     if _all_marked(head.convs_pred):
         stored = getattr(head, "checkpoint_classes", head.num_classes)
         cause = (
@@ -53,3 +56,4 @@ def require_trained(head: YOLOV3Head) -> None:
             "The variances were never trained: the weights come from a stock YOLOv3. Train from "
             "them with load_from, or predict with WLUDetector and YOLOV3Head, which need none."
         )
+    head.known_trained = True

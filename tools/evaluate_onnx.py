@@ -1,0 +1,33 @@
+"""Give an exported model's mAP in ONNX Runtime, on a config's test data."""
+
+import argparse
+from pathlib import Path
+
+from mmengine.config import DictAction
+
+from wlu_mmdet.data.images import read_image
+from wlu_mmdet.evaluation.matching import match, objects_table, stacked
+from wlu_mmdet.evaluation.precision import average_precision
+from wlu_mmdet.workflows.common.configs import load_config
+from wlu_mmdet.workflows.common.datasets import labelled_images
+from wlu_mmdet.workflows.export.runtime import detect, open_session
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--cfg-options", nargs="+", action=DictAction, metavar="KEY=VALUE")
+    args = parser.parse_args()
+
+    session = open_session(args.model)
+    images = labelled_images(load_config(args.config, args.cfg_options), "test")
+    infos = [images.get_data_info(row) for row in range(len(images))]
+    found = stacked([detect(session, read_image(info["img_path"])) for info in infos])
+    found["bboxes"] = found.pop("boxes")
+    ap = 100 * average_precision(match(found, objects_table([i["instances"] for i in infos])))
+    print(f"mAP {ap.mean():.2f}, AP50 {ap[0]:.2f}, AP75 {ap[5]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Decoding and suppression, on a trained model's real outputs."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from mmcv.ops import batched_nms
+from mmdet.models import YOLOV3Head
+from mmengine.config import ConfigDict
+from mmengine.structures import InstanceData
+
+from ...models import WLUDetector
+from ...postprocess import MNMS, Frames, PostProcessor, by_image
+from ...postprocess.intervals import CLUES, Calibration
+from .comparison import Comparison
+
+
+class RealOutputs:
+    """A model's features and output maps for some prepared images."""
+
+    @torch.no_grad()
+    def __init__(self, model: WLUDetector, prepared: Sequence[dict]) -> None:
+        pixels = [torch.from_numpy(each["img"]).permute(2, 0, 1) for each in prepared]
+        inputs = model.data_preprocessor(dict(inputs=pixels))["inputs"]
+        self.model, self.metas, self.device = model, list(prepared), inputs.device
+        self.features = model.extract_feat(inputs)
+        self.outputs = model.bbox_head(self.features)
+        self.plain = [
+            [level.contiguous() for level in maps] for maps in self.outputs
+        ]  # as stock has
+
+        self.nms = dict(type="nms", iou_threshold=model.test_cfg.nms.get("iou_threshold", 0.45))
+        self.stock_cfg = ConfigDict({**model.test_cfg, "nms": self.nms})
+        own = model.postprocessor()
+        fusing = (
+            model.test_cfg.nms if isinstance(own.suppress, MNMS) else dict(self.nms, type="MNMS")
+        )
+        stand_in = Calibration(torch.zeros(CLUES, 2), torch.ones(9999, 5))  # values cost no time
+        self.postprocess = model.postprocessor_for(
+            {**model.test_cfg, "nms": fusing}, own.calibration or stand_in
+        )
+
+    @torch.inference_mode()
+    def ours(self) -> list[InstanceData]:
+        frames = Frames.of(self.metas, True, self.device)
+        candidates = self.model.decode(self.outputs, self.features, frames, self.model.test_cfg)
+        return by_image(self.postprocess(candidates, frames), len(self.metas))
+
+    @torch.inference_mode()
+    def stock(self) -> list[InstanceData]:
+        head, options = (
+            self.model.bbox_head,
+            dict(batch_img_metas=self.metas, cfg=self.stock_cfg, rescale=True),
+        )
+        if isinstance(head, YOLOV3Head):
+            return YOLOV3Head.predict_by_feat(head, self.plain[0], **options)
+        return head.predict_by_feat(*self.plain, **options)
+
+    @torch.no_grad()
+    def best_candidates(self, count: int) -> InstanceData:
+        """Return the best candidates with no threshold, laid out again beside them if too few."""
+        frames = Frames.of(self.metas, True, self.device)
+        found = self.model.decode(self.outputs, self.features, frames, dict(score_thr=0))
+        (best,) = by_image(PostProcessor(dict(nms_pre=count))(found, frames), 1)
+        index = torch.arange(count, device=self.device)
+        best, copies = best[index % len(best)], index[:, None] // len(best)
+        boxes = best.bboxes + copies * frames.limits * best.bboxes.new_tensor([1, 0, 1, 0])
+        return InstanceData(bboxes=boxes, scores=best.scores, labels=best.labels)
+
+
+def comparisons(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]:
+    batch, singles = RealOutputs(model, prepared), [RealOutputs(model, [each]) for each in prepared]
+    steps = "Decode + score" if batch.postprocess.rescore else "Decode"
+    work, against, count = f"{steps} + M-NMS + intervals", "decode + NMS", len(prepared)
+    yield Comparison(f"{work}, batch {count}", batch.ours, batch.stock, against, 30, target=0.7)
+    yield Comparison(
+        f"{work}, batch 1",
+        lambda: [each.ours() for each in singles],
+        lambda: [each.stock() for each in singles],
+        against,
+        30,
+        target=1.0,
+        repeats=count,
+    )
+
+    sets = [each.best_candidates(1000) for each in singles]
+    mnms, work = MNMS(batch.nms["iou_threshold"]), "MNMS alone, 1,000 candidates"
+
+    def fused() -> list:
+        return list(map(mnms, sets))
+
+    def plain() -> list:
+        return [batched_nms(each.bboxes, each.scores, each.labels, batch.nms) for each in sets]
+
+    def by_library() -> list:
+        return [_weighted_fusion(each, mnms.iou_threshold) for each in sets]
+
+    yield Comparison(work, fused, plain, "batched_nms", 30, target=2, repeats=count)
+    if importlib.util.find_spec("ensemble_boxes"):
+        yield Comparison(work, fused, by_library, "ensemble_boxes", 3, target=0.05, repeats=count)
+
+
+def growth(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]:
+    outputs, mnms = RealOutputs(model, prepared[:1]), MNMS()
+    base, more = outputs.best_candidates(1000), outputs.best_candidates(10_000)
+    finer = base.clone()
+    finer.labels = base.labels * 10 + torch.arange(len(base), device=outputs.device) % 10
+    for work, larger in (("10,000 candidates", more), ("ten times the classes", finer)):
+        yield Comparison(
+            f"MNMS, {work}", partial(mnms, larger), partial(mnms, base), "1,000 candidates", 15
+        )
+
+
+def _weighted_fusion(found: InstanceData, iou_threshold: float) -> object:
+    from ensemble_boxes import non_maximum_weighted
+
+    boxes, scores, labels = (found[name].cpu().numpy() for name in ("bboxes", "scores", "labels"))
+    return non_maximum_weighted([boxes / np.max(boxes)], [scores], [labels], iou_thr=iou_threshold)

@@ -1,0 +1,38 @@
+"""Run an exported model as its metadata says."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+
+def open_session(model: bytes | Path, threads: int = 0) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    source = model if isinstance(model, bytes) else str(model)
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def run_graph(session: Any, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def detect(session: Any, bgr: np.ndarray) -> dict[str, np.ndarray]:
+    """Resize one image, and return ``boxes`` in its own pixels, ``scores`` and ``labels``."""
+    rule = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
+    own = np.array(bgr.shape[1::-1])
+    size = np.array(rule["size"] or own)
+    if rule["keep_ratio"]:
+        size = (own * min(size.max() / own.max(), size.min() / own.min()) + 0.5).astype(int)
+    resized = cv2.cvtColor(cv2.resize(bgr, size.tolist()), cv2.COLOR_BGR2RGB)
+    found = run_graph(session, images=resized[None])
+    return dict(
+        boxes=found["boxes"] * np.tile(own / size, 2),
+        scores=found["scores"],
+        labels=found["labels"],
+    )
