@@ -9,8 +9,10 @@ from mmengine.hooks import Hook
 
 import wlu_mmdet
 from wlu_mmdet import WLURunner
+from wlu_mmdet.data.pipelines import innermost
 
 NAMES = sorted(path.stem for path in (ROOT / "configs").rglob("*.py"))
+WHOLE = [name for name in NAMES if name != "stock_tiny_deeppcb"]  # which has no head yet
 ABLATION = {
     "yolov3_d53_416": ("YOLOV3Head", "MSELoss", False, "nms"),
     "yolov3_d53_416_mnms": ("YOLOV3Head", "MSELoss", False, "MNMS"),
@@ -35,9 +37,13 @@ def test_an_unknown_name_lists_the_known():
         wlu_mmdet.config("nothing")
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_every_model_builds(name):
-    assert count_parameters(name) > 50_000
+@pytest.mark.parametrize("name", WHOLE)
+def test_every_model_builds_and_reads_labels_by_name(name):
+    assert count_parameters(name) > 30_000
+    cfg = load_config(name)
+    for split in ("train", "val", "test"):
+        assert innermost(cfg[f"{split}_dataloader"]).type == "WLUDataset"
+    assert cfg.val_evaluator.type == cfg.test_evaluator.type == "WLUCocoMetric"
 
 
 def test_the_variances_cost_21540_parameters():

@@ -35,7 +35,9 @@ def simulated(count, seed, zoom=1.0):
         crowd=np.zeros(count, bool),
         areas=np.ones(count),
     )
-    frames = Frames(torch.full((count, 4), 1 / zoom), torch.full((count, 4), 1000 * zoom))
+    frames = Frames(
+        torch.full((count, 4), 1 / zoom), torch.full((count, 4), 1000 * zoom), torch.zeros(count, 4)
+    )
     return Outputs(candidates, frames, objects)
 
 

@@ -171,14 +171,6 @@ def test_one_seed_starts_both_heads_alike():
         ({"train_cfg.assigner.type": "MaxIoUAssigner"}, "must be GridAssigner"),
         ({"test_cfg.nms.iou_threshold": 2}, "iou_threshold"),
         ({"type": "WLUDetector", "bbox_head.type": "YOLOV3Head"}, "needs `variances`"),
-        (
-            {
-                "type": "WLUDetector",
-                "bbox_head": dict(_delete_=True, type="RetinaHead", num_classes=3, in_channels=8),
-                "train_cfg": None,
-            },
-            "not RetinaHead",
-        ),
     ],
 )
 def test_mistakes_fail_when_the_model_is_built(options, message):

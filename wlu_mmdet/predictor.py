@@ -54,7 +54,8 @@ class Predictor:
         else:
             cfg = copy_config(config if isinstance(config, Config) else load_config(config))
         asked = {k: v for k, v in dict(level=level, joint=joint).items() if v is not None}
-        cfg.model.test_cfg.intervals = {**cfg.model.test_cfg.get("intervals", {}), **asked}
+        if asked:
+            cfg.model.test_cfg.intervals = {**cfg.model.test_cfg.get("intervals", {}), **asked}
 
         self.model = build_detector(cfg, stored, device)
         self.postprocess = self.model.postprocessor()

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mmdet.models import SingleStageDetector, YOLOV3Head
-from mmdet.models.utils import unpack_gt_instances
+from mmdet.models import RTMDetHead, SingleStageDetector
 from mmdet.registry import MODELS
 from mmdet.structures import SampleList
 from mmengine.config import Config
-from torch import Tensor
+from mmengine.dist import get_world_size
+from torch import Tensor, nn
 
 from ..data.pipelines import resizing_steps
 from ..postprocess import Fields, Frames, PostProcessor, by_image
@@ -17,47 +17,42 @@ from ..postprocess.fields import require_fields
 from ..postprocess.intervals import Calibration
 from ..postprocess.pipeline import without_steps_that_need
 from .certificate import Certificate, checksum_of, settings_of
+from .decoders import decoder_for
 from .variance_branch import VarianceBranch
-from .yolo.decode import yolo_candidates
-from .yolo.gaussian_head import GaussianYOLOV3Head
-from .yolo.loss import yolo_losses
-from .yolo.targets import require_stock_parts
-from .yolo.untrained import watch_loading
 
 BRANCH_FIELDS = {"edge_stds", "shifts"}
 
 
 @MODELS.register_module()
 class WLUDetector(SingleStageDetector):
-    """A replacement for the ``YOLOV3`` detector, with its arguments and checkpoint keys.
+    """A replacement for a stock one-stage detector, with its arguments and checkpoint keys.
 
     It lets the stock head use ``MNMS``, and serves intervals if its checkpoint is calibrated.
     ``state_dict`` leaves the calibration out, so no checkpoint of a training run has one.
 
     Args:
         variance_branch: A ``VarianceBranch``, as ``wlu upgrade`` writes it.
+        use_syncbn: As for the ``RTMDet`` detector, and likewise only with its heads.
     """
 
-    def __init__(self, *args: Any, variance_branch: dict | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        variance_branch: dict | None = None,
+        use_syncbn: bool = True,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.variance_branch: Any = MODELS.build(variance_branch) if variance_branch else None
         self.certificate: Certificate | None = None
         self.cfg: Config | None = None  # `init_detector` and `WLURunner` set it
         self._prepared: tuple[Any, PostProcessor] | None = None
-
-        self._own_fields = {"variances", "edge_stds"}
-        if not isinstance(self.bbox_head, GaussianYOLOV3Head):
-            # Not a subclass either: its own loss and decoding would be passed over in silence.
-            if type(self.bbox_head) is not YOLOV3Head:
-                raise TypeError(
-                    "WLUDetector supports YOLOV3Head and GaussianYOLOV3Head, "
-                    f"not {type(self.bbox_head).__name__}."
-                )
-            require_stock_parts(self.bbox_head)
-            watch_loading(self.bbox_head)
-            self._own_fields = set()
-        fields = self._own_fields | (BRANCH_FIELDS if variance_branch else set())
+        self._misfit: str | None = None
+        self.decoder = decoder_for(self.bbox_head)
+        fields = self.decoder.fields | (BRANCH_FIELDS if variance_branch else set())
         require_fields(PostProcessor(self.test_cfg or {}).needs, fields)
+        if use_syncbn and isinstance(self.bbox_head, RTMDetHead) and get_world_size() > 1:
+            nn.SyncBatchNorm.convert_sync_batchnorm(self)
 
     def extract_feat(self, batch_inputs: Tensor) -> Sequence[Tensor]:
         if self.training:  # batch norm's statistics move even without an optimizer
@@ -66,11 +61,8 @@ class WLUDetector(SingleStageDetector):
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict:
         self._outdate()
-        if isinstance(self.bbox_head, GaussianYOLOV3Head):
-            return super().loss(batch_inputs, batch_data_samples)
-        (pred_maps,) = self._forward(batch_inputs)
-        objects, ignored, _ = unpack_gt_instances(batch_data_samples)
-        return yolo_losses(self.bbox_head, pred_maps, None, objects, ignored)
+        self._misfit = None
+        return self.decoder.loss(self.extract_feat(batch_inputs), batch_data_samples)
 
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
@@ -96,8 +88,9 @@ class WLUDetector(SingleStageDetector):
         frames: Frames,
         test_cfg: Mapping[str, Any],
     ) -> Fields:
-        pred_maps, variance_maps = outputs if len(outputs) == 2 else (outputs[0], None)
-        found = yolo_candidates(self.bbox_head, pred_maps, variance_maps, test_cfg)
+        found = self.decoder.candidates(outputs, frames, test_cfg)
+        if self._misfit:
+            raise RuntimeError(self._misfit)
         if self.has_fitted_branch():
             found = self.variance_branch(features, found, frames.limits * frames.scales)
         return found
@@ -110,14 +103,14 @@ class WLUDetector(SingleStageDetector):
             test_cfg = self.test_cfg
             if self.variance_branch and not self.has_fitted_branch():
                 _warn("Training outdated the variance branch, so it is off. Run `wlu upgrade`.")
-                test_cfg = without_steps_that_need(test_cfg, BRANCH_FIELDS - self._own_fields)
+                test_cfg = without_steps_that_need(test_cfg, BRANCH_FIELDS - self.decoder.fields)
             self._prepared = (state, self.postprocessor_for(test_cfg, self._valid_calibration()))
         return self._prepared[1]
 
     def postprocessor_for(
         self, test_cfg: Mapping[str, Any], calibration: Calibration | None
     ) -> PostProcessor:
-        return PostProcessor(test_cfg, calibration)
+        return PostProcessor({**test_cfg, **self.decoder.overrides}, calibration)
 
     def certify(self, calibration: Calibration, cfg: Config) -> None:
         """Serve intervals while the weights, ``test_cfg`` and resizing stay as they are."""
@@ -153,6 +146,7 @@ class WLUDetector(SingleStageDetector):
         self._outdate()  # the branch's own status follows, if the checkpoint has one
         if self.variance_branch:
             self.variance_branch.status.fill_(VarianceBranch.UNFITTED)
+        self._misfit = _misfit(self.bbox_head, state_dict, f"{prefix}bbox_head.")
         if certificate := Certificate.pop_from(state_dict, prefix):
             names = [name for name in self.state_dict() if prefix + name in state_dict]
             if certificate.checksum == checksum_of({n: state_dict[prefix + n] for n in names}):
@@ -160,6 +154,17 @@ class WLUDetector(SingleStageDetector):
             else:
                 _warn("No intervals: the weights changed since calibration.")
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _misfit(head: nn.Module, state_dict: dict, prefix: str) -> str | None:
+    """Describe a stored weight of another shape, which MMEngine skips with a line in the log."""
+    for name, weight in head.named_parameters():
+        if (shape := state_dict.get(prefix + name, weight).shape) != weight.shape:
+            return (
+                f"The checkpoint's {name} has shape {list(shape)}, not {list(weight.shape)}. Is it "
+                "for another number of classes? Use its own config, or train from it."
+            )
+    return None
 
 
 def _warn(message: str) -> None:

@@ -18,10 +18,11 @@ PUBLIC = ("bboxes", "scores", "labels", "variances", "edge_stds", "edge_interval
 
 
 class Frames(NamedTuple):
-    """The pixels in which each image's detections are wanted. Both are (B, 4), as x, y, x, y."""
+    """The pixels in which each image's detections are wanted. All are (B, 4), as x, y, x, y."""
 
     scales: Tensor  # input pixels per such pixel
     limits: Tensor  # the image's size in such pixels
+    inputs: Tensor  # its size at the input, with any padding that the pipeline added
 
     @classmethod
     def of(
@@ -30,7 +31,8 @@ class Frames(NamedTuple):
         """Take the original images' frames if ``rescale``, else those of the network's inputs."""
         scales = [[*meta["scale_factor"][:2]] * 2 if rescale else [1] * 4 for meta in metas]
         limits = [[*meta["ori_shape" if rescale else "img_shape"][1::-1]] * 2 for meta in metas]
-        return cls(*torch.tensor([scales, limits], dtype=torch.float32, device=device))
+        inputs = [[*meta["img_shape"][1::-1]] * 2 for meta in metas]
+        return cls(*torch.tensor([scales, limits, inputs], dtype=torch.float32, device=device))
 
 
 def take(found: Fields, rows: Tensor) -> Fields:

@@ -60,7 +60,7 @@ def edge_clues(found: Fields, frames: Frames) -> tuple[Tensor, Tensor]:
     sizes = box_sizes(boxes).repeat(1, 2)
     zeros = torch.zeros_like(sizes)
     stds = found.get("group_edge_stds", found.get("edge_stds", sizes))
-    margins = torch.cat([boxes[:, :2], limits[:, 2:] - boxes[:, 2:]], dim=1).minimum(sizes)
+    margins = torch.cat([boxes[:, :2], limits[:, 2:] - boxes[:, 2:]], dim=1).relu().minimum(sizes)
     lengths = torch.stack([stds, found.get("group_spreads", zeros), margins], dim=2)
     weights = found.get("group_weights", zeros + 1)
     amounts = torch.stack([sizes * scales, found["scores"][:, None] + zeros, weights], dim=2)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Set
 from functools import cached_property
 from typing import Any
 
+import torch
 from mmdet.registry import TASK_UTILS
 
 from ..ops import box_sizes
 from .fields import Fields, Frames, best_first, finite, first_of_each, take, where
 from .intervals import Calibration, Coverage
-from .suppress import NMS, SoftNMS
+from .suppress import MNMS, NMS, SoftNMS
 
 _MMCV_NAMES = {"nms": NMS, "soft_nms": SoftNMS}
 _OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
@@ -34,6 +35,13 @@ class PostProcessor:
         self.final_score_thr = test_cfg.get("final_score_thr", 0)
         self.nms_pre = test_cfg.get("nms_pre", -1)
         self.max_per_img = test_cfg.get("max_per_img", -1)
+        # Other heads than YOLOv3's clip in their own way, which plain NMS leaves as it is
+        # unless there are to be intervals.
+        self.clips = (
+            test_cfg.get("clip_unfused", True)
+            or isinstance(self.suppress, MNMS)
+            or "intervals" in test_cfg
+        )
         self.correct_edges = test_cfg.get("correct_edges", False)
         self.coverage = Coverage(**test_cfg.get("intervals") or {})
         self.calibration = calibration
@@ -86,10 +94,15 @@ class PostProcessor:
         if with_nms and self.suppress:
             found = self.suppress.apply(found)
 
-        boxes = found["bboxes"].relu().minimum(frames.limits.index_select(0, found["images"]))
-        rows = where(box_sizes(boxes).amin(dim=1) > 0)  # the others lie outside the image
-        rows = first_of_each(found["images"], rows, self.max_per_img if with_nms else -1)
-        found = take({**found, "bboxes": boxes}, rows)
+        if self.clips:
+            limits = frames.limits.index_select(0, found["images"])
+            found = {**found, "bboxes": found["bboxes"].relu().minimum(limits)}
+            rows = where(box_sizes(found["bboxes"]).amin(dim=1) > 0)  # the others lie outside
+        else:
+            rows = torch.arange(found["scores"].size(0), device=found["scores"].device)
+        found = take(
+            found, first_of_each(found["images"], rows, self.max_per_img if with_nms else -1)
+        )
         if with_nms and self.calibration:
             found["edge_intervals"] = self.calibration.intervals(found, frames, self.coverage)
         return found

@@ -38,7 +38,10 @@ def load_detector(cfg: Config, checkpoint: str | Path, device: str | None = None
 
 def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDetector:
     """Raise ``ValueError`` if the checkpoint leaves any of the model's weights unfilled."""
-    model = revert_sync_batchnorm(MODELS.build(plugin_config(cfg).model))
+    try:
+        model = revert_sync_batchnorm(MODELS.build(plugin_config(cfg).model))
+    except TypeError as error:  # an unsupported head, or an unknown key
+        raise ValueError(str(error)) from error
     state = checkpoint.get("state_dict", checkpoint)
     state = {name.removeprefix("module."): value for name, value in state.items()}
     for name, value in model.state_dict().items():

@@ -1,7 +1,7 @@
 """A model's candidates on labelled images, kept to try any post-processing on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Outputs:
     candidates: Fields
     frames: Frames
     objects: Table
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of the head's decoder
 
     def __len__(self) -> int:
         return len(self.frames.scales)
@@ -41,6 +42,7 @@ class Outputs:
             take(found, where(found["images"] >= 0)),
             Frames(*(values[list(images)] for values in self.frames)),
             rows_of(objects, objects["images"] >= 0),
+            self.overrides,
         )
 
     def likely_objects(self) -> Fields:
@@ -49,7 +51,8 @@ class Outputs:
         return take(self.candidates, order[: len(self.objects["labels"])])
 
     def detect(self, test_cfg: Mapping[str, Any], calibration: Calibration | None = None) -> Table:
-        found = PostProcessor(test_cfg, calibration)(self.candidates, self.frames)
+        postprocess = PostProcessor({**test_cfg, **self.overrides}, calibration)
+        found = postprocess(self.candidates, self.frames)
         found["limits"] = self.frames.limits[found["images"]]
         return {name: values.numpy() for name, values in found.items()}
 
@@ -96,4 +99,5 @@ def run_model(
         {name: torch.cat([part[name] for part in parts]) for name in parts[0]},
         Frames(*(torch.cat(column).cpu() for column in zip(*frames, strict=True))),
         objects_table([dataset.get_data_info(row)["instances"] for row in rows]),
+        model.decoder.overrides,
     )

@@ -13,7 +13,7 @@ from ...models import WLUDetector
 from ...postprocess import NMS, Frames
 from . import operators
 
-# They are inputs while the graph is checked, so that a check can let everything through, or nothing.
+# These are inputs while the graph is checked, so that a check can pass everything, or nothing.
 THRESHOLDS = ("conf_thr", "score_thr", "final_score_thr")
 
 OUTPUTS = dict(
@@ -41,10 +41,14 @@ class WholeModel(nn.Module):
             suppress.find_leaders = operators.nms_groups  # type: ignore[assignment]
 
     def forward(self, images: Tensor, thresholds: Tensor) -> dict[str, Tensor]:
-        inputs = self._preprocess(images.permute(0, 3, 1, 2).float())
-        size = torch.stack([torch.as_tensor(images.size(dim)) for dim in (2, 1, 2, 1)]).float()
-        limits = size.expand(images.size(0), 4)
-        frames = Frames(torch.ones_like(limits), limits)
+        pixels = images.permute(0, 3, 1, 2).float().flip(1)  # as the pipeline has them: BGR
+        limits = _size(pixels).float().repeat(images.size(0), 2)
+        for step in self.padding:
+            pixels = _padded(pixels, step)
+        frames = Frames(
+            torch.ones_like(limits), limits, _size(pixels).float().repeat(images.size(0), 2)
+        )
+        inputs = self._preprocess(pixels)
 
         given = dict(zip(THRESHOLDS, thresholds.unbind(), strict=True))
         self.postprocess.final_score_thr = given["final_score_thr"]
@@ -55,10 +59,7 @@ class WholeModel(nn.Module):
         return {name: found[field] for field, name in OUTPUTS.items() if field in found}
 
     def _preprocess(self, pixels: Tensor) -> Tensor:
-        """Do what the pipeline's padding and the data preprocessor do to a BGR image."""
-        pixels = pixels.flip(1)
-        for step in self.padding:
-            pixels = _padded(pixels, step)
+        """Do what the data preprocessor does."""
         settings = self.model.data_preprocessor
         if settings._channel_conversion:
             pixels = pixels.flip(1)
@@ -69,8 +70,12 @@ class WholeModel(nn.Module):
         )
 
 
+def _size(pixels: Tensor) -> Tensor:
+    return torch.stack([torch.as_tensor(pixels.size(dim)) for dim in (3, 2)])
+
+
 def _padded(pixels: Tensor, step: Mapping[str, Any]) -> Tensor:
-    shape = torch.stack([torch.as_tensor(pixels.size(dim)) for dim in (3, 2)])
+    shape = _size(pixels)
     wanted = shape.max().expand(2) if step.get("pad_to_square") else shape
     wanted = wanted.maximum(torch.tensor(step.get("size") or (0, 0)))
     divisor = step.get("size_divisor") or 1

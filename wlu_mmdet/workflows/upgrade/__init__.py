@@ -6,19 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from mmdet.registry import MODELS
 from mmengine.config import Config, ConfigDict
+from mmengine.dataset import BaseDataset, pseudo_collate
+from mmengine.model import revert_sync_batchnorm
 
 from ...evaluation.precision import average_precision, resamples, with_interval
-from ...models.detector import BRANCH_FIELDS
+from ...models.detector import BRANCH_FIELDS, WLUDetector
 from ...postprocess.intervals import Calibration, Coverage
 from ...postprocess.pipeline import without_steps_that_need
 from ...postprocess.rescore import relative_stds
 from ...report.intervals import coverage_table
 from ...report.tables import Table, interval, number
+from ..common.configs import copy_config
 from ..common.conformal import fit_calibration
 from ..common.datasets import labelled_images, require_unseen, split_off
 from ..common.models import load_detector, plugin_config, require_free_model, save_model
 from ..common.outputs import Outputs, run_model
+from ..common.timing import median_seconds
 from .branch import collect, fit_branch
 
 MAX_IMAGES = 3000
@@ -33,6 +39,7 @@ class UpgradeResult:
     before: dict[str, float]
     after: dict[str, float]
     gains: dict[str, dict[str, float]]
+    milliseconds: list[float]  # for one image, before and after
     intervals: dict[str, Any]
 
     def __str__(self) -> str:
@@ -45,6 +52,8 @@ class UpgradeResult:
             ]
             for name, gain in self.gains.items()
         ]
+        before, after = self.milliseconds
+        rows.append(["ms per image", f"{before:.2f}", f"{after:.2f}", f"{after / before - 1:+.1%}"])
         accuracy = Table(
             "On the validation data", ["", "Before", "After", "Gain (95% interval)"], rows
         )
@@ -62,10 +71,10 @@ def upgrade(
 ) -> UpgradeResult:
     """Write ``config.py`` and ``model.pth`` into ``out``. The detector's weights do not change."""
     require_free_model(out, overwrite)
-    cfg = plugin_config(cfg)
+    given, cfg = copy_config(cfg), plugin_config(cfg)
     if cfg.model.pop("variance_branch", None):
         cfg.model.test_cfg = without_steps_that_need(cfg.model.test_cfg, BRANCH_FIELDS)
-    original = {**cfg.model.test_cfg.to_dict(), "intervals": dict(vars(coverage))}
+    original = cfg.model.test_cfg.to_dict()
     training, validation = labelled_images(cfg, "train"), labelled_images(cfg, "val")
     set_aside = labelled_images(cfg, "calib") if cfg.get("calib_dataloader") else None
     if set_aside:
@@ -85,7 +94,7 @@ def upgrade(
     del examples
 
     tuning = run_model(model, cfg, training, "Tuning split", tuning_rows)
-    test_cfg = _choose_steps(tuning, original, notes)
+    test_cfg = _choose_steps(tuning, dict(original, intervals=dict(vars(coverage))), notes)
     if set_aside:
         held_out = run_model(
             model, cfg, set_aside, "Calibrating", *split_off(len(set_aside), at_most=max_images)
@@ -110,7 +119,8 @@ def upgrade(
     model.test_cfg = cfg.model.test_cfg = ConfigDict(test_cfg)
     model.certify(calibration, cfg)
     save_model(model, cfg, training.metainfo["classes"], out)
-    return _result(notes, outputs, checked, original, test_cfg, calibration)
+    times = _milliseconds(given, model, validation)
+    return _result(notes, outputs, checked, original, test_cfg, calibration, times)
 
 
 def _choose_steps(tuning: Outputs, test_cfg: dict[str, Any], notes: list[str]) -> dict[str, Any]:
@@ -150,6 +160,20 @@ def _falls_short(quality: Mapping[str, Any]) -> bool:
     return level - quality["methods"]["ours"]["coverage"]["all"] > max(0.01, chance)
 
 
+@torch.no_grad()
+def _milliseconds(given: Config, upgraded: WLUDetector, images: BaseDataset) -> list[float]:
+    """Time the detector that the given config builds, and ours, from input to detections."""
+    device = upgraded.data_preprocessor.device
+    before = revert_sync_batchnorm(MODELS.build(given.model))
+    shapes = {name: value.shape for name, value in before.state_dict().items()}
+    state = {k: v for k, v in upgraded.state_dict().items() if shapes.get(k) == v.shape}
+    before.load_state_dict(state, strict=False)
+    models = (before.to(device, memory_format=torch.channels_last).eval(), upgraded)
+    loaded = [pseudo_collate([images[row]]) for row in range(min(len(images), 8))]
+    jobs = [lambda model=model: [model.test_step(batch) for batch in loaded] for model in models]
+    return [1e3 * seconds / len(loaded) for seconds in median_seconds(jobs, device, rounds=9)]
+
+
 def _result(
     notes: list[str],
     outputs: Outputs,
@@ -157,6 +181,7 @@ def _result(
     original: Mapping[str, Any],
     test_cfg: Mapping[str, Any],
     calibration: Calibration,
+    times: list[float],
 ) -> UpgradeResult:
     def aps(settings: Mapping[str, Any]) -> dict[str, np.ndarray]:
         ap = 100 * average_precision(outputs.match(settings), resamples(len(outputs)))
@@ -168,5 +193,6 @@ def _result(
         before={name: values[0] for name, values in before.items()},
         after={name: values[0] for name, values in after.items()},
         gains={name: with_interval(after[name] - before[name]) for name in before},
+        milliseconds=times,
         intervals=checked.interval_quality(test_cfg, calibration),
     )

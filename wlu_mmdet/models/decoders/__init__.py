@@ -1,0 +1,7 @@
+"""One small decoder for each family of heads: from output maps to candidates."""
+
+from . import dense, yolov3, yolox  # noqa: F401  (they register themselves)
+from .base import Decoder, decoder_for, decodes
+from .dense import DenseDecoder
+
+__all__ = ["Decoder", "DenseDecoder", "decoder_for", "decodes"]
