@@ -1,13 +1,14 @@
 """Draw detections, with a band along each edge for its uncertainty."""
 
+import colorsys
 from collections.abc import Sequence
 
 import torch
-from matplotlib import colormaps, font_manager
+from matplotlib import font_manager
 from mmengine.structures import InstanceData
 from PIL import Image, ImageDraw, ImageFont
 
-_BAND_OPACITY = 105  # of 255: plain to see, and the object's edge shows through
+_BAND_OPACITY = 110  # of 255: plain to see, and the object's edge shows through
 
 
 def draw_detections(
@@ -35,7 +36,8 @@ def draw_detections(
             draw.rectangle((low, y1, high, y2), fill=fill)
         for low, high in (top, bottom):
             draw.rectangle((x1, low, x2, high), fill=fill)
-        draw.rectangle((x1, y1, x2, y2), outline=_colour(label), width=max(1, min(size) // 400))
+        line = "white" if left[1] > left[0] else _colour(label)  # to be seen on its band
+        draw.rectangle((x1, y1, x2, y2), outline=line, width=max(1, min(size) // 400))
 
     if "scores" not in detections:
         return picture
@@ -45,15 +47,18 @@ def draw_detections(
         *_, width, height = draw.textbbox((0, 0), caption, font)
         x = max(0, min(box[0], picture.width - width - 4))
         y = max(0, band[1][0] - height - 3)
-        draw.rectangle((x, y, x + width + 4, y + height + 2), fill=(0, 0, 0, 170))
-        draw.text((x + 2, y), caption, fill=_colour(label), font=font)
+        draw.rectangle(
+            (x, y, x + width + 4, y + height + 2),
+            fill=(*(part // 2 for part in _colour(label)), 220),
+        )
+        draw.text((x + 2, y), caption, fill="white", font=font)
     return picture
 
 
 def _colour(label: int) -> tuple[int, int, int]:
-    palette = colormaps["Set3"]  # light colours, which stand out on a dark caption
-    red, green, blue, _ = palette((11 + 7 * label) % palette.N, bytes=True)
-    return int(red), int(green), int(blue)
+    """A saturated colour, which stands out on light and dark images. Near labels differ most."""
+    red, green, blue = colorsys.hsv_to_rgb((0.08 + label * 0.382) % 1, 0.9, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 6) -> Image.Image:

@@ -42,7 +42,7 @@ def _step(config_name: str, boxes: int, classes: int, device: torch.device) -> J
         return [torch.randn(s, generator=generator).to(device).requires_grad_() for s in shapes]
 
     def objects() -> InstanceData:
-        sizes = 10 * 30 ** torch.rand(boxes, 2, generator=generator)
+        sizes = _SIZE * 0.75 * 30 ** -torch.rand(boxes, 2, generator=generator)  # 10 to 312 px
         corners = (_SIZE - sizes) * torch.rand(boxes, 2, generator=generator)
         labels = torch.randint(classes, (boxes,), generator=generator)
         return InstanceData(bboxes=torch.cat([corners, corners + sizes], 1), labels=labels).to(

@@ -11,7 +11,7 @@ from ...ops import paired_iou
 
 
 class ExportableOps(TorchFunctionMode):
-    """While this is active, two tensor methods are computed in a way that exports rightly."""
+    """While this is active, a few tensor methods are computed in a way that exports rightly."""
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -19,6 +19,8 @@ class ExportableOps(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is Tensor.argsort:  # ONNX's TopK is stable, but the exporter refuses the keyword
             return args[0].sort(descending=kwargs.get("descending", False))[1]
+        if func is Tensor.sigmoid:  # ONNX Runtime's rounds the smallest scores to a few values
+            return 1 / (1 + (-args[0]).exp())
         if func is Tensor.index_add:  # its export loses all but one of the rows with one index
             target, dim, index, source = args
             index = index.view(-1, *[1] * (source.dim() - 1)).expand_as(source)

@@ -1,0 +1,107 @@
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, clustered, load_config, run
+from mmdet.registry import MODELS
+from mmengine.config import ConfigDict
+from PIL import Image
+
+from wlu_mmdet import Predictor
+from wlu_mmdet.cli import main
+from wlu_mmdet.ops import nms_groups
+from wlu_mmdet.workflows.common.configs import copy_config
+from wlu_mmdet.workflows.export import export, operators
+from wlu_mmdet.workflows.export.runtime import open_session, run_graph
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture(scope="module")
+def exported(demo_dir, tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    main(["export", str(demo_dir / "model.pth"), "--out", str(path), "--level", "0.8"])
+    return path
+
+
+def test_one_standard_graph_that_describes_itself(exported):
+    model = onnx.load(exported)
+    assert {node.domain for node in model.graph.node} == {""}
+    assert "NonMaxSuppression" in {node.op_type for node in model.graph.node}
+    assert [each.name for each in model.graph.input] == ["images"]
+    metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    assert metadata["classes"] == ["warm", "cool"]
+    assert metadata["preprocessing"]["size"] == [128, 128]
+    assert metadata["intervals"] == dict(level=0.8, joint=False)
+
+
+def test_a_batch_of_real_images_equals_pytorch(exported, demo_dir):
+    paths = sorted((demo_dir / "scenes" / "val").glob("*.png"))[:5]
+    actual = run_graph(open_session(exported), images=np.stack([Image.open(p) for p in paths]))
+    for index, expected in enumerate(Predictor(demo_dir / "model.pth", level=0.8)(paths)):
+        rows = actual["image_index"] == index
+        np.testing.assert_allclose(actual["boxes"][rows], expected.bboxes, atol=0.01)
+        for name in ("scores", "labels", "edge_stds", "edge_intervals"):
+            np.testing.assert_allclose(actual[name][rows], expected[name], atol=0.01)
+
+
+def test_the_documented_example_needs_no_torch(exported, demo_dir):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)[
+        1
+    ]
+    photo = exported.with_name("photo.jpg")
+    Image.open(demo_dir / "scenes" / "val" / "0001.png").crop((0, 0, 128, 70)).resize(
+        (384, 210)
+    ).save(photo)
+    output = run("-c", f"import sys; sys.modules['torch'] = None\n{code}", cwd=exported.parent)
+    predictor = Predictor(demo_dir / "model.pth")
+    found = predictor(photo)
+    name, _, *box = output.splitlines()[0].replace("[", "").replace("]", "").split()[:6]
+    assert name == predictor.classes[found.labels[0]]
+    assert list(map(float, box)) == pytest.approx(found.bboxes[0].tolist(), abs=0.1)
+
+
+def test_a_graph_that_traced_wrongly_is_not_written(demo_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(operators, "nms_groups", lambda boxes, *_: torch.arange(boxes.size(0)))
+    with pytest.raises(RuntimeError, match="disagree"):
+        export(Predictor(demo_dir / "model.pth", device="cpu"), tmp_path / "model.onnx")
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_graphs_groups_equal_ours():
+    class Groups(torch.nn.Module):
+        def forward(self, boxes, labels):
+            return operators.nms_groups(boxes, labels, 0.4)
+
+    file, example = io.BytesIO(), clustered(7)
+    legacy = dict(dynamo=False) if torch.__version__ >= "2.5" else {}
+    names = dict(input_names=["boxes", "labels"], dynamic_axes=dict(boxes=[0], labels=[0]))
+    torch.onnx.export(
+        Groups(), (example.bboxes, example.labels), file, opset_version=17, **names, **legacy
+    )
+    session = open_session(file.getvalue())
+    for count in (0, 1, 30, 900):
+        found = clustered(count, classes=1 + count % 7, seed=count)
+        (leaders,) = session.run(
+            None, dict(boxes=found.bboxes.numpy(), labels=found.labels.numpy())
+        )
+        assert leaders.tolist() == nms_groups(found.bboxes, found.labels, 0.4).tolist()
+
+
+@pytest.mark.parametrize("name", ["yolox", "fcos"])
+def test_other_heads_with_padding_export(name, tmp_path):
+    cfg = load_config(f"{name}_tiny_deeppcb")
+    cfg.test_dataloader.dataset.pipeline[1].scale = (96, 96)
+    cfg.test_dataloader.dataset.pipeline.insert(
+        2, ConfigDict(type="Pad", pad_to_square=True, pad_val=dict(img=(114,) * 3))
+    )
+    model = MODELS.build(copy_config(cfg).model)
+    for weight in model.parameters():
+        if weight.dim() == 4:  # so that scores differ by more than rounding
+            torch.nn.init.kaiming_normal_(weight)
+    torch.save(model.state_dict(), tmp_path / "model.pth")
+    assert export(Predictor(tmp_path / "model.pth", cfg, "cpu"), tmp_path / "model.onnx") > 50
