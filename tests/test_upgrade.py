@@ -7,9 +7,9 @@ from helpers import detect, open_model, sample
 
 from wlu_mmdet.models import VarianceBranch
 from wlu_mmdet.models.variance_branch import geometry
-from wlu_mmdet.workflows import upgrade as workflow
 from wlu_mmdet.workflows.common.configs import load_config
 from wlu_mmdet.workflows.upgrade import branch, upgrade
+from wlu_mmdet.workflows.upgrade import command as workflow
 
 STOCK = {
     "model.type": "YOLOV3",
@@ -72,7 +72,7 @@ def test_only_steps_that_help_are_kept():
         bboxes=torch.tensor([[0, 0, 10, 10]]), scores=torch.ones(1), edge_stds=torch.ones(1, 4)
     )
     tuning = SimpleNamespace(mean_ap=mean_ap, likely_objects=lambda: box)
-    chosen = workflow._choose_steps(tuning, dict(nms=dict(type="nms", iou_threshold=0.6)), [])
+    chosen = workflow.choose_steps(tuning, dict(nms=dict(type="nms", iou_threshold=0.6)), [])
     assert chosen == dict(
         nms=dict(type="MNMS", iou_threshold=0.6),
         rescore=dict(type="EdgeScore", neutral=0.1, strength=4),

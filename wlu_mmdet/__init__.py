@@ -11,8 +11,8 @@ from .evaluation import UncertaintyMetric, WLUCocoMetric  # noqa: E402
 from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
 from .paths import config  # noqa: E402
 from .postprocess import MNMS, UncertaintyScore  # noqa: E402
-from .predictor import Predictor  # noqa: E402
 from .report.visualizer import WLUVisualizer  # noqa: E402
+from .workflows.predictor import Predictor  # noqa: E402
 
 checkpoints.register_safe_loaders()
 

@@ -12,7 +12,6 @@ from mmengine.config import Config, DictAction
 
 from .files import write_text
 from .postprocess.intervals import Coverage
-from .predictor import Predictor
 from .report.ablation import accuracy_table
 from .report.benchmark import markdown
 from .workflows.ablate import ablate
@@ -24,6 +23,7 @@ from .workflows.export import export
 from .workflows.import_darknet import import_darknet
 from .workflows.init import init
 from .workflows.predict import predict
+from .workflows.predictor import Predictor
 from .workflows.upgrade import MAX_IMAGES, upgrade
 
 

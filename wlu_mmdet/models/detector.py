@@ -54,6 +54,15 @@ class WLUDetector(SingleStageDetector):
         if use_syncbn and isinstance(self.bbox_head, RTMDetHead) and get_world_size() > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(self)
 
+    @property
+    def test_cfg(self) -> Any:
+        """The head's own, so that changing either one takes effect."""
+        return self.bbox_head.test_cfg
+
+    @test_cfg.setter
+    def test_cfg(self, value: Any) -> None:
+        self.bbox_head.test_cfg = value
+
     def extract_feat(self, batch_inputs: Tensor) -> Sequence[Tensor]:
         if self.training:  # batch norm's statistics move even without an optimizer
             self._outdate()

@@ -77,12 +77,7 @@ class PostProcessor:
             with_nms: If false, return all that would have entered suppression.
         """
         if self.correct_edges:
-            shifts = candidates["shifts"]
-            candidates = {
-                **candidates,
-                "bboxes": candidates["bboxes"] + shifts,
-                "shifts": shifts * 0,
-            }
+            candidates = _corrected(candidates)
         found = _rescaled(candidates, frames)
         if self.rescore:
             found = self.rescore.apply(found)
@@ -115,6 +110,11 @@ def without_steps_that_need(test_cfg: Mapping[str, Any], fields: Set[str]) -> di
         shared = test_cfg["nms"].keys() & {"iou_threshold", "class_agnostic"}
         kept["nms"] = {"type": "MNMS", **{key: test_cfg["nms"][key] for key in shared}}
     return kept
+
+
+def _corrected(found: Fields) -> Fields:
+    """Move each edge by its expected error, which leaves none to expect."""
+    return {**found, "bboxes": found["bboxes"] + found["shifts"], "shifts": found["shifts"] * 0}
 
 
 def _rescaled(found: Fields, frames: Frames) -> Fields:

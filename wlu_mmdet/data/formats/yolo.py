@@ -52,7 +52,8 @@ def _read(source: Path, entries: list[Path], names_file: Path, texts: Path | Non
     pairs = dict(pair for entry in entries for pair in _pairs(entry, texts))
     if not any(text.is_file() for text in pairs.values()):
         raise LabelError(source, "", "no images with label files were found.")
-    folder = Path(os.path.commonpath(filter(Path.is_dir, [*entries, *{i.parent for i in pairs}])))
+    places = {image.parent for image in pairs} | {entry for entry in entries if entry.is_dir()}
+    folder = Path(os.path.commonpath(list(places)))
     labels = Labels(source, [], {name: i for i, name in names.items()}, folder, relative=True)
     owners: dict[Path, Path] = {}
     for number, (image, text) in enumerate(pairs.items(), 1):

@@ -17,12 +17,12 @@ from mmengine.utils import get_installed_path
 from torch.utils.flop_counter import FlopCounterMode
 
 from ...paths import config
-from ...predictor import Predictor
 from ..common.configs import copy_config
 from ..common.timing import median_seconds
 from ..common.training import quietly
 from ..export import export
 from ..export.runtime import detect, open_session
+from ..predictor import Predictor
 from .comparison import Comparison
 
 _YOLOV3 = "yolo/yolov3_d53_8xb8-ms-416-273e_coco.py"

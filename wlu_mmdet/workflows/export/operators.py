@@ -53,7 +53,7 @@ def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     starts, groups = opens.nonzero()[:, 0], opens.long().cumsum(0) - 1
     sizes = torch.cat([starts[1:], index[-1:] + 1]) - starts
 
-    slots = torch.arange(sizes.max())
+    slots = index[: sizes.max()]
     rows = (starts[:, None] + slots).minimum(index[-1])
     scores = (sizes[:, None] - slots).float()[:, None]  # the padding's are not positive
     kept = _NonMaxSuppression.apply(boxes[rows], scores, iou_threshold)
@@ -62,7 +62,7 @@ def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     # Each box meets its class's survivors in order, and follows the first that suppresses it.
     counts = torch.zeros_like(starts).scatter_add(0, kept[:, 0], torch.ones_like(survivors))
     ends = counts.cumsum(0)[groups, None]
-    places = (ends - counts[groups, None] + torch.arange(counts.max())).minimum(ends - 1)
+    places = (ends - counts[groups, None] + index[: counts.max()]).minimum(ends - 1)
     rivals = survivors[places.clamp(min=0)]
     hits = paired_iou(boxes[:, None], boxes[rivals]) > iou_threshold
     leaders = torch.where(hits, rivals, index[:, None]).min(dim=1)[0].minimum(index)

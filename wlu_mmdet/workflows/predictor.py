@@ -13,13 +13,13 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader
 from mmengine.structures import InstanceData
 
-from .data.images import read_image
-from .data.pipelines import inference_loader, innermost, resizing_steps
-from .models.folding import fold_batch_norm
-from .postprocess import Frames, by_image
-from .workflows.common.configs import copy_config, load_config
-from .workflows.common.models import build_detector
-from .workflows.common.stored_config import stored_config
+from ..data.images import read_image
+from ..data.pipelines import inference_loader, innermost, resizing_steps
+from ..models.folding import fold_batch_norm
+from ..postprocess import Frames, by_image
+from .common.configs import copy_config, load_config
+from .common.models import build_detector
+from .common.stored_config import stored_config
 
 Source = str | Path | np.ndarray
 

@@ -1,0 +1,112 @@
+"""The steps of ``wlu init``, in order."""
+
+from collections import Counter
+from pathlib import Path
+
+import jinja2
+import numpy as np
+import torch
+
+from ...data.labels import LabelError, match_classes, name_key
+from ...files import require_free, write_text
+from ...report.tables import Table
+from ..common.configs import python_literal
+from .recipe import Recipe, choose_recipe, relative_sizes
+from .sources import find_splits
+from .splits import DEEP, Split, cut_splits, open_split
+
+
+def init(
+    train: Path,
+    out: Path,
+    val: Path | None = None,
+    images: Path | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Write a config to ``out``, and return a report of what was found.
+
+    Args:
+        train: Labels, or a dataset's folder or ``data.yaml``, in which the splits are found.
+    """
+    if out.suffix != ".py":
+        raise ValueError(f"--out must be a .py file, not {out}.")
+    require_free(out, overwrite=overwrite)
+    sources = find_splits(train)
+    if val:
+        found = find_splits(val)
+        sources["val"] = found.get("val", found["train"])
+    splits: dict[str, Split] = {
+        name: open_split(sources[name], images)
+        for name in ("train", "val", "test")
+        if name in sources
+    }
+    notes = [
+        f"{s.source.path}: {n} {note}."
+        for s in splits.values()
+        for note, n in s.labels.notes.items()
+    ]
+    classes = _classes(splits, notes)
+    cut_splits(splits, notes)
+
+    gpu = device != "cpu" if device else torch.cuda.is_available()
+    if not relative_sizes(splits["train"].images):
+        raise LabelError(sources["train"].path, "", "it has no boxes to train on.")
+    recipe = choose_recipe(splits["train"].images, gpu)
+    deep = any(split.labels.notes[DEEP] for split in splits.values())
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True)
+    templates.filters["py"] = python_literal
+    text = templates.get_template("config.py.jinja").render(
+        recipe=recipe,
+        gpu=gpu,
+        classes=classes,
+        data={name: split.settings() for name, split in splits.items()},
+        loader="LoadImageAnyDepth" if deep else "LoadImageFromFile",
+    )
+    report = _report(splits, classes, recipe, notes)
+    write_text(out, text + "\n")
+    return report
+
+
+def _classes(splits: dict[str, Split], notes: list[str]) -> tuple[str, ...]:
+    """List the classes that have training boxes, in the file's order, with spellings merged."""
+    labels = splits["train"].labels
+    counts, spellings = labels.class_counts(), dict[str, str]()
+    for name in labels.category_ids:
+        if not counts[name]:
+            notes.append(f"Class {name!r} has no training boxes, and is left out.")
+        elif (kept := spellings.setdefault(name_key(name), name.strip())) != name:
+            notes.append(f"Class {name!r} is read as {kept!r}.")
+    classes = tuple(spellings.values())
+    for split in splits.values():
+        for name in sorted(
+            split.labels.class_counts().keys() - match_classes(split.labels, classes).keys()
+        ):
+            notes.append(
+                f"{split.source.path}: its boxes of {name!r} are left out: no training box is."
+            )
+    return classes
+
+
+def _report(
+    splits: dict[str, Split], classes: tuple[str, ...], recipe: Recipe, notes: list[str]
+) -> str:
+    images = {name: split.images for name, split in splits.items()}
+    counts = [Counter(name_key(b.name) for i in part for b in i.boxes) for part in images.values()]
+    sizes: dict[str, list[float]] = {name_key(name): [] for name in classes}
+    for name, values in relative_sizes(images["train"]).items():
+        sizes[name_key(name)] += values
+    rows = [["Images", *(f"{len(part):,}" for part in images.values()), ""]]
+    for name in classes:
+        sides = np.percentile(sizes[name_key(name)] or [0], [5, 50, 95]) * recipe.size
+        boxes = [f"{count[name_key(name)]:,}" for count in counts]
+        rows.append([repr(name), *boxes, " / ".join(f"{side:.0f}" for side in sides)])
+    table = Table(
+        "What was found", ["", *images, "Shorter side at the input, px (5 / 50 / 95%)"], rows
+    )
+    crops = f", on crops of {recipe.crop} px" if recipe.crop else ""
+    plan = (
+        f"The config trains {recipe.base} at {recipe.size} px{crops}, for {recipe.iterations:,} "
+        f"iterations of {recipe.batch_size} images."
+    )
+    return "\n".join([table.markdown(), *notes, plan])

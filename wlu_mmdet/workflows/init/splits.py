@@ -1,0 +1,108 @@
+"""Open the splits of a dataset, and cut those that it lacks."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ...data.dataset import draw
+from ...data.formats import coco, read_labels
+from ...data.images import read_image
+from ...data.inspection import inspect_images
+from ...data.labels import LabelError, LabelledImage, Labels
+from .sources import Source
+
+_VAL_SHARE = 0.15
+# Boxes to set aside: enough for 90% intervals to land within a point or two, if the data allow.
+_CALIBRATION_BOXES, _MIN_CALIBRATION_BOXES, _MAX_CALIBRATION_SHARE = 1500, 200, 0.12
+DEEP = "16-bit images, each stretched to its own range"
+
+
+@dataclass
+class Split:
+    source: Source
+    labels: Labels
+    folder: Path
+    part: tuple[float, float] = (0, 1)
+
+    @property
+    def images(self) -> list[LabelledImage]:
+        low, high = self.part
+        return [image for image in self.labels.images if low <= draw(image.name) < high]
+
+    def paths(self) -> set[Path]:
+        return {(self.folder / image.name).resolve() for image in self.images}
+
+    def cut(self, count: int) -> "Split":
+        """Give up about ``count`` images, and return them as a split of their own."""
+        draws = sorted(draw(image.name) for image in self.images)
+        above = draws[-max(count, 1)]
+        if above == draws[0]:
+            raise LabelError(self.source.path, "", "its images are too few to split. Give --val.")
+        below = max(value for value in draws if value < above)
+        middles = (round((below + above) / 2, digits) for digits in range(2, 12))
+        middle = next(value for value in middles if below < value <= above)
+        high, self.part = self.part[1], (self.part[0], middle)
+        return replace(self, part=(middle, high))
+
+    def settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = dict(ann_file=str(self.source.path.resolve()))
+        if self.source.split:
+            settings["split"] = self.source.split
+        settings["data_prefix"] = dict(img=str(self.folder.resolve()))
+        return settings if self.part == (0, 1) else dict(settings, part=self.part)
+
+
+def open_split(source: Source, folder: Path | None) -> Split:
+    """Read a split, and decode every image of it."""
+    labels = read_labels(*source, folder)
+    folder = labels.folder or coco.find_images(labels)
+    if not labels.images:
+        raise LabelError(source.path, "", "it has no images.")
+    paths = [folder / image.name for image in labels.images]
+    inspect_images(labels, paths)
+
+    def is_deep(path: Path) -> bool:
+        try:
+            return read_image(path).dtype != np.uint8
+        except ValueError as error:
+            raise LabelError(source.path, path.name, str(error)) from None
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        depths = tqdm(
+            pool.map(is_deep, paths), "Checking images", len(paths), leave=False, mininterval=1
+        )
+        labels.notes += Counter({DEEP: sum(depths)})
+    return Split(source, labels, folder)
+
+
+def cut_splits(splits: dict[str, Split], notes: list[str]) -> None:
+    """Make sure of a validation split, and set calibration images aside if there are enough."""
+    train = splits["train"]
+    for name in [name for name in splits if name != "train"]:
+        if splits[name].paths() == train.paths():
+            notes.append(f"The {name} split is the training split again, and is left out.")
+            del splits[name]
+        elif shared := sorted(splits[name].paths() & train.paths()):
+            cause = f"it is a training image too, as {len(shared)} of this split are."
+            raise LabelError(splits[name].source.path, shared[0].name, cause)
+    if "val" not in splits:
+        splits["val"] = train.cut(round(_VAL_SHARE * len(train.images)))
+        notes.append(
+            "There was no validation split, so a seeded one was cut from the training data."
+        )
+
+    boxes = sum(len(image.boxes) for image in train.images)
+    share = min(_CALIBRATION_BOXES / max(boxes, 1), _MAX_CALIBRATION_SHARE)
+    if (
+        share * boxes >= _MIN_CALIBRATION_BOXES
+        and (count := round(share * len(train.images))) >= 10
+    ):
+        splits["calib"] = train.cut(count)
+    else:
+        notes.append("The data are too few to set images aside, so `wlu calibrate` will use `val`.")
