@@ -13,3 +13,7 @@ model = dict(
         max_per_img=100,
     ),
 )
+
+# A seeded 15% of all boards' images calibrates. The last 150 images show only a few boards.
+train_dataloader = dict(dataset=dict(indices=None, part=(0, 0.85)))
+calib_dataloader = dict(dataset=dict(indices=None, part=(0.85, 1)))
