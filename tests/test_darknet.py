@@ -134,7 +134,10 @@ def test_the_gaussian_head_trains_on_an_imported_model(files, scenes, tmp_path):
     head = dict(type="GaussianYOLOV3Head", loss_xy=loss, loss_wh=dict(loss))
     options = scene_options(scenes) | {"model.bbox_head": head, "train_cfg.max_iters": 2}
     del options["model.bbox_head.num_classes"]
-    cfg = load_config(tmp_path / "config.py", options)
+    (tmp_path / "child.py").write_text(
+        "_base_ = 'config.py'\nmodel = dict(test_cfg=dict(rescore=dict(type='UncertaintyScore')))"
+    )
+    cfg = load_config(tmp_path / "child.py", options)
     cfg.work_dir, cfg.load_from = str(tmp_path), str(tmp_path / "model.pth")
     model = WLURunner.from_cfg(copy_config(cfg)).train()
     assert any(conv.weight.any() for conv in model.bbox_head.convs_variance)

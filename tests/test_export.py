@@ -66,7 +66,7 @@ def test_the_documented_example_needs_no_torch(exported, demo_dir):
 
 
 def test_a_graph_that_traced_wrongly_is_not_written(demo_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(operators, "nms_groups", lambda boxes, *_: torch.arange(boxes.size(0)))
+    monkeypatch.setattr(operators, "_leaders", lambda boxes, *_: torch.arange(boxes.size(0)))
     with pytest.raises(RuntimeError, match="disagree"):
         export(Predictor(demo_dir / "model.pth", device="cpu"), tmp_path / "model.onnx")
     assert not any(tmp_path.iterdir())
@@ -75,7 +75,7 @@ def test_a_graph_that_traced_wrongly_is_not_written(demo_dir, tmp_path, monkeypa
 def test_the_graphs_groups_equal_ours():
     class Groups(torch.nn.Module):
         def forward(self, boxes, labels):
-            return operators.nms_groups(boxes, labels, 0.4)
+            return operators.nms_groups(boxes, labels, 0.4)[0]
 
     file, example = io.BytesIO(), clustered(7)
     legacy = dict(dynamo=False) if torch.__version__ >= "2.5" else {}
@@ -89,7 +89,7 @@ def test_the_graphs_groups_equal_ours():
         (leaders,) = session.run(
             None, dict(boxes=found.bboxes.numpy(), labels=found.labels.numpy())
         )
-        assert leaders.tolist() == nms_groups(found.bboxes, found.labels, 0.4).tolist()
+        assert leaders.tolist() == nms_groups(found.bboxes, found.labels, 0.4)[0].tolist()
 
 
 @pytest.mark.parametrize("name", ["yolox", "fcos"])

@@ -8,8 +8,6 @@ model = dict(
         strides=[8, 16],
         regress_ranges=[(-1, 32), (32, 1e8)],
         norm_cfg=dict(type="GN", num_groups=4),
-        norm_on_bbox=True,
-        loss_bbox=dict(type="GIoULoss"),
     ),
     train_cfg=None,
 )

@@ -7,7 +7,7 @@ import torch
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from ..ops import box_sizes
+from ..ops import border_margins, edge_sizes, per_edge
 from ..postprocess import Fields
 
 _GEOMETRY = 11  # columns of `geometry`
@@ -34,7 +34,10 @@ class VarianceBranch(nn.Module):
         self.classes = nn.Embedding(num_classes, channels)
         self.geometry = nn.Linear(_GEOMETRY, channels)
         self.layers = nn.Sequential(
-            nn.ReLU(), nn.Linear(channels, channels), nn.ReLU(), nn.Linear(channels, 8)
+            nn.ReLU(inplace=True),
+            nn.Linear(channels, channels),
+            nn.ReLU(inplace=True),
+            nn.Linear(channels, 8),
         )
         nn.init.zeros_(self.classes.weight)
         self.register_buffer("status", torch.tensor(self.UNFITTED))
@@ -51,12 +54,12 @@ class VarianceBranch(nn.Module):
         cells = torch.cat([level(x.float().flatten(2).transpose(1, 2)) for level, x in maps], dim=1)
         seen = cells.flatten(0, 1).index_select(0, found["images"] * cells.size(1) + found["cells"])
         shifts, scales = self.distribution(seen, geometry(found, extents), found["labels"])
-        sizes = box_sizes(found["bboxes"]).repeat(1, 2)
+        sizes = edge_sizes(found["bboxes"])
         return {**found, "shifts": shifts * sizes, "edge_stds": scales * sizes * math.sqrt(2)}
 
     def distribution(self, seen: Tensor, geometry: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return (N, 4) locations and scales, given what ``levels`` made of the features."""
-        outputs = self.layers(seen + self.geometry(geometry) + self.classes(labels)).float()
+        outputs = self.layers(self.classes(labels).add_(seen).add_(self.geometry(geometry))).float()
         # The constants start an unfitted branch near typical errors.
         return 0.1 * outputs[:, :4], (outputs[:, 4:] - 2.5).clamp(*_LOG_SCALES).exp()
 
@@ -67,11 +70,8 @@ class VarianceBranch(nn.Module):
 def geometry(found: Fields, extents: Tensor) -> Tensor:
     """Describe each box's size, its place about its cell and in the image, and its score."""
     boxes = found["bboxes"]
-    sizes = box_sizes(boxes).clamp(1, 1e4)
-    limits = extents.index_select(0, found["images"])
-    inwards = torch.cat([boxes[:, :2], limits[:, 2:] - boxes[:, 2:]], dim=1)
-    relative = torch.cat([inwards, boxes - found["origins"].repeat(1, 2)], dim=1) / sizes.repeat(
-        1, 4
-    )
-    logs = torch.cat([sizes, found["scores"][:, None].clamp(min=1e-4)], dim=1).log()
-    return torch.cat([(relative[:, :4] * 4).tanh(), relative[:, 4:].clamp(-2, 2), logs], dim=1)
+    sizes = edge_sizes(boxes).clamp(1, 1e4)
+    margins = (border_margins(boxes, extents.index_select(0, found["images"])) / sizes * 4).tanh()
+    reaches = ((boxes - per_edge(found["origins"])) / sizes).clamp(-2, 2)
+    amounts = torch.cat([sizes[:, :2], found["scores"].clamp(min=1e-4).unsqueeze(1)], dim=1)
+    return torch.cat([margins, reaches, amounts.log()], dim=1)

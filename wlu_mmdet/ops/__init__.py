@@ -1,6 +1,6 @@
 """Pure tensor functions. Boxes are (x1, y1, x2, y2) throughout."""
 
-from .boxes import box_centres, box_sizes, paired_iou
+from .boxes import border_margins, box_centres, box_sizes, edge_sizes, paired_iou, per_edge
 from .fusion import group_means
 from .likelihood import (
     gaussian_log_density,
@@ -13,8 +13,10 @@ from .nms import nms_groups
 from .variances import logits_to_variances, variances_to_edge_stds
 
 __all__ = [
+    "border_margins",
     "box_centres",
     "box_sizes",
+    "edge_sizes",
     "gaussian_log_density",
     "group_means",
     "kl_smooth_l1",
@@ -24,5 +26,6 @@ __all__ = [
     "nll_tanh",
     "nms_groups",
     "paired_iou",
+    "per_edge",
     "variances_to_edge_stds",
 ]

@@ -9,9 +9,24 @@ def box_sizes(boxes: Tensor) -> Tensor:
     return boxes[..., 2:] - boxes[..., :2]
 
 
+def edge_sizes(boxes: Tensor) -> Tensor:
+    """(..., 4) -> (..., 4) the size across each edge: width, height, width, height."""
+    return per_edge(box_sizes(boxes))
+
+
+def per_edge(pairs: Tensor) -> Tensor:
+    """(..., 2) x and y -> (..., 4) x, y, x, y. ``Tensor.repeat`` takes five times as long."""
+    return torch.cat([pairs, pairs], dim=-1)
+
+
 def box_centres(boxes: Tensor) -> Tensor:
     """(..., 4) -> (..., 2) x and y."""
     return (boxes[..., :2] + boxes[..., 2:]) / 2
+
+
+def border_margins(boxes: Tensor, limits: Tensor) -> Tensor:
+    """(N, 4) -> (N, 4) each edge's distance from its border of an image of size ``limits``."""
+    return torch.cat([boxes[:, :2], (limits - boxes)[:, 2:]], dim=1)
 
 
 def paired_iou(a: Tensor, b: Tensor) -> Tensor:

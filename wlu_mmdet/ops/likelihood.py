@@ -28,7 +28,7 @@ class _LowerBound(torch.autograd.Function):
 
 def lower_bound(values: Tensor, bound: float) -> Tensor:
     """Clamp from below, but keep the gradients that would lift a value back over the bound."""
-    return _LowerBound.apply(values, bound)
+    return _LowerBound.apply(values, bound) if values.requires_grad else values.clamp(min=bound)
 
 
 def _promoted(mean: Tensor, variance: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from .boxes import box_sizes
+from .boxes import box_sizes, per_edge
 from .likelihood import lower_bound
 
 # A standard deviation of 1% of a cell or of the box's size, which is finer than labels are.
@@ -34,4 +34,4 @@ def variances_to_edge_stds(variances: Tensor, boxes: Tensor, strides: Tensor) ->
     """
     of_centres = variances[:, :2] * strides.square()
     of_half_sizes = variances[:, 2:] * (box_sizes(boxes) / 2).square()
-    return (of_centres + of_half_sizes).sqrt().repeat(1, 2)
+    return per_edge((of_centres + of_half_sizes).sqrt())

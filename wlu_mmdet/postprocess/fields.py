@@ -39,6 +39,10 @@ def take(found: Fields, rows: Tensor) -> Fields:
     return {name: values.index_select(0, rows) for name, values in found.items()}
 
 
+def every_row(found: Fields) -> Tensor:
+    return torch.arange(found["scores"].size(0), device=found["scores"].device)
+
+
 def where(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
 
@@ -83,14 +87,22 @@ def by_image(found: Fields, batch_size: int) -> list[InstanceData]:
     bounds = torch.arange(batch_size + 1, device=found["images"].device)
     counts = torch.searchsorted(found["images"], bounds).diff().tolist()
     parts = {name: found[name].split(counts) for name in PUBLIC if name in found}
-    return [InstanceData(**{name: parts[name][i] for name in parts}) for i in range(batch_size)]
+    return [_instances({name: parts[name][i] for name in parts}) for i in range(batch_size)]
 
 
 def on_instances(step: Callable[[Fields], Fields], instances: InstanceData) -> InstanceData:
     """Run a step on one image's instances, and return new ones with their other fields kept."""
     found = {name: instances[name] for name in PUBLIC if name in instances}
-    found["rows"] = torch.arange(len(instances), device=instances.scores.device)
-    found = step(found)
-    result = instances[found["rows"]]
-    result.set_data({name: found[name] for name in ("bboxes", "scores") if name in found})
-    return result
+    found = step({**found, "rows": every_row(found)})
+    fields = {name: found[name] for name in PUBLIC if name in found}
+    if others := {name: values for name, values in instances.items() if name not in PUBLIC}:
+        fields.update(_instances(others)[found["rows"]].items())  # they need not be tensors
+    return _instances(fields, instances.metainfo)
+
+
+def _instances(fields: Mapping[str, Any], metainfo: dict | None = None) -> InstanceData:
+    """Skip the constructor's checks of each field's length, which take most of its time."""
+    instances = InstanceData(metainfo=metainfo or None)
+    for name, values in fields.items():
+        instances.set_field(values, name)
+    return instances

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops import box_sizes
+from ..ops import border_margins, edge_sizes
 from .fields import Fields, Frames
 
 CLUES, STD_CLUE = 8, 4  # how many `edge_clues` gives, and the place of the std among them
@@ -57,10 +57,10 @@ def edge_clues(found: Fields, frames: Frames) -> tuple[Tensor, Tensor]:
     """
     boxes, images = found["bboxes"], found["images"]
     scales, limits = frames.scales.index_select(0, images), frames.limits.index_select(0, images)
-    sizes = box_sizes(boxes).repeat(1, 2)
+    sizes = edge_sizes(boxes)
     zeros = torch.zeros_like(sizes)
     stds = found.get("group_edge_stds", found.get("edge_stds", sizes))
-    margins = torch.cat([boxes[:, :2], limits[:, 2:] - boxes[:, 2:]], dim=1).relu().minimum(sizes)
+    margins = border_margins(boxes, limits).relu().minimum(sizes)
     lengths = torch.stack([stds, found.get("group_spreads", zeros), margins], dim=2)
     weights = found.get("group_weights", zeros + 1)
     amounts = torch.stack([sizes * scales, found["scores"][:, None] + zeros, weights], dim=2)
@@ -97,8 +97,8 @@ class Calibration:
         shares = torch.cat([shares[:, :2].flip(2), shares[:, 2:]], dim=1)
         return torch.cat([-shares[..., :1], shares[..., 1:]], dim=2) * sizes[..., None]
 
-    def intervals(self, found: Fields, frames: Frames, coverage: Coverage) -> Tensor:
+    def intervals(self, found: Fields, frames: Frames, factors: Tensor) -> Tensor:
         """Return (N, 4, 2) lows and highs. They end at the image's border, as labels do."""
         boxes, limits = found["bboxes"], frames.limits.index_select(0, found["images"])
-        reaches = self.units(found, frames) * self.factors(coverage).to(boxes.device)[:, None]
+        reaches = self.units(found, frames) * factors.to(boxes.device).unsqueeze(1)
         return (boxes[..., None] + reaches).relu().minimum(limits[..., None])

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Set
 from functools import cached_property
 from typing import Any
 
-import torch
 from mmdet.registry import TASK_UTILS
 
 from ..ops import box_sizes
-from .fields import Fields, Frames, best_first, finite, first_of_each, take, where
+from .fields import Fields, Frames, best_first, every_row, finite, first_of_each, take, where
 from .intervals import Calibration, Coverage
 from .suppress import MNMS, NMS, SoftNMS
 
@@ -45,8 +44,8 @@ class PostProcessor:
         self.correct_edges = test_cfg.get("correct_edges", False)
         self.coverage = Coverage(**test_cfg.get("intervals") or {})
         self.calibration = calibration
-        if calibration:
-            calibration.factors(self.coverage)  # raises if its boxes are too few for the level
+        if calibration:  # which raises if its boxes are too few for the level
+            self._factors = calibration.factors(self.coverage)
 
     @property
     def needs(self) -> set[str]:
@@ -94,12 +93,12 @@ class PostProcessor:
             found = {**found, "bboxes": found["bboxes"].relu().minimum(limits)}
             rows = where(box_sizes(found["bboxes"]).amin(dim=1) > 0)  # the others lie outside
         else:
-            rows = torch.arange(found["scores"].size(0), device=found["scores"].device)
+            rows = every_row(found)
         found = take(
             found, first_of_each(found["images"], rows, self.max_per_img if with_nms else -1)
         )
         if with_nms and self.calibration:
-            found["edge_intervals"] = self.calibration.intervals(found, frames, self.coverage)
+            found["edge_intervals"] = self.calibration.intervals(found, frames, self._factors)
         return found
 
 

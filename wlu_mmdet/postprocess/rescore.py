@@ -6,7 +6,7 @@ from mmdet.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ..ops import box_sizes
+from ..ops import edge_sizes
 from .fields import Fields, best_first, on_instances, require_fields, take
 
 
@@ -84,4 +84,4 @@ class EdgeScore(Rescorer):
 
 
 def relative_stds(found: Fields) -> Tensor:
-    return (found["edge_stds"] / box_sizes(found["bboxes"]).repeat(1, 2)).mean(dim=1)
+    return (found["edge_stds"] / edge_sizes(found["bboxes"])).mean(dim=1)

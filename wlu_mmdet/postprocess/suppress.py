@@ -9,10 +9,11 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..compat.mmcv_ops import require_ops
-from ..ops import group_means, nms_groups, paired_iou
+from ..ops import group_means, nms_groups
 from .fields import (
     Fields,
     best_first,
+    every_row,
     finite,
     first_of_each,
     on_instances,
@@ -69,13 +70,14 @@ class Suppressor:
         groups = found["labels"] * 0 if self.class_agnostic else found["labels"]
         if "images" in found:
             groups = groups + found["images"] * 2**32
-        found, rows = self.suppress(found, boxes, groups)
+        found = self.suppress(found, boxes, groups)
         if self.max_num > 0:
-            rows = first_of_each(found.get("images", groups.long() * 0), rows, self.max_num)
-        return take(found, rows)
+            images = found.get("images", found["labels"].long() * 0)
+            found = take(found, first_of_each(images, every_row(found), self.max_num))
+        return found
 
-    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> tuple[Fields, Tensor]:
-        """Return the changed fields and the survivors' rows. Boxes of one group compete."""
+    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> Fields:
+        """Return the survivors, best first. Boxes of one group compete."""
         raise NotImplementedError
 
 
@@ -84,13 +86,12 @@ class NMS(Suppressor):
 
     find_leaders = staticmethod(nms_groups)
 
-    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> tuple[Fields, Tensor]:
-        leaders = self.find_leaders(boxes, groups, self.iou_threshold)
-        leads = leaders == torch.arange(leaders.size(0), device=leaders.device)
-        return self.fuse(found, boxes, leaders, leads), where(leads)
+    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> Fields:
+        leaders, ious = self.find_leaders(boxes, groups, self.iou_threshold)
+        return self.fuse(found, leaders, ious, where(leaders == every_row(found)))
 
-    def fuse(self, found: Fields, boxes: Tensor, leaders: Tensor, leads: Tensor) -> Fields:
-        return found
+    def fuse(self, found: Fields, leaders: Tensor, ious: Tensor, survivors: Tensor) -> Fields:
+        return take(found, survivors)
 
 
 @TASK_UTILS.register_module()
@@ -106,27 +107,26 @@ class MNMS(NMS):
     tensor([[ 0.,  0., 10., 11.]])
     """
 
-    def fuse(self, found: Fields, boxes: Tensor, leaders: Tensor, leads: Tensor) -> Fields:
-        ious = paired_iou(boxes, boxes.index_select(0, leaders)).masked_fill(leads, 1)
-        weights = self.weights(found, ious[:, None])
+    def fuse(self, found: Fields, leaders: Tensor, ious: Tensor, survivors: Tensor) -> Fields:
+        weights = self.weights(found, ious.unsqueeze(1))
         boxes = found["bboxes"].to(weights.dtype)
         offsets = boxes - boxes.index_select(0, leaders)  # so that a lone box stays exactly put
-        clues = [name for name in ("edge_stds", "shifts") if name in found]
-        values = torch.stack([offsets, offsets * offsets, *(found[name] for name in clues)], dim=1)
-        means, totals = group_means(values, leaders, weights)
-        moves, squares, *clue_means = means.unbind(1)
+        clues = {f"group_{name}": found[name] for name in ("edge_stds", "shifts") if name in found}
+        values = [offsets, offsets * offsets, *clues.values()]
+        (moves, squares, *means), totals = group_means(values, weights, leaders, survivors)
+        kept = take(found, survivors)
         return {
-            **found,
-            "bboxes": boxes + moves,
+            **kept,
+            "bboxes": kept["bboxes"] + moves,
             # What the group says of the fused box's error, for its intervals.
             "group_spreads": (squares - moves * moves).relu().sqrt(),
             "group_weights": totals,
-            **{f"group_{name}": mean for name, mean in zip(clues, clue_means, strict=True)},
+            **dict(zip(clues, means, strict=True)),
         }
 
     def weights(self, found: Fields, ious: Tensor) -> Tensor:
         """Weigh each box (N, 1) or each edge (N, 4), given its (N, 1) IoU with its survivor."""
-        return found["scores"][:, None] * ious
+        return found["scores"].unsqueeze(1) * ious
 
 
 @TASK_UTILS.register_module()
@@ -166,7 +166,7 @@ class SoftNMS(Suppressor):
     min_score: float = 1e-3
     method: str = "linear"
 
-    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> tuple[Fields, Tensor]:
+    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> Fields:
         options = (self.iou_threshold, self.sigma, self.min_score, self.method)
         scores = found["scores"].to(torch.float32, copy=True)
         kept = torch.zeros_like(scores, dtype=torch.bool)
@@ -175,4 +175,4 @@ class SoftNMS(Suppressor):
             decayed, order = soft_nms(boxes[members], scores[members], *options)
             scores[members[order]], kept[members[order]] = decayed[:, 4], True
         found = {**found, "scores": scores}
-        return found, best_first(found, where(kept))
+        return take(found, best_first(found, where(kept)))

@@ -56,6 +56,7 @@ def _config(net: Architecture, classes: tuple[str, ...]) -> Config:
     cfg.model.neck = cfg.model.data_preprocessor.batch_augments = None
     cfg.model.data_preprocessor.pad_size_divisor = max(stride for _, stride in net.shapes)
     cfg.model.test_cfg.final_score_thr = 0
+    del cfg.model.test_cfg["rescore"]  # a child config could not put a dict over None
     cfg.model.bbox_head.update(
         num_classes=net.classes,
         in_channels=channels,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...ops import box_centres
 from ...postprocess import Fields, Frames
-from ...postprocess.fields import best_first, first_of_each, take
+from ...postprocess.fields import best_first, every_row, first_of_each, take
 from .base import Decoder, decodes, flattened
 
 
@@ -45,7 +45,7 @@ class DenseDecoder(Decoder):
             )
             start = start + scores.size(1)
         found = {name: torch.cat([level[name] for level in levels]) for name in levels[0]}
-        rows = best_first(found, torch.arange(found["scores"].size(0), device=scores.device))
+        rows = best_first(found, every_row(found))
         found = take(found, first_of_each(found["images"], rows, test_cfg.get("nms_pre", -1)))
 
         images, anchors = found["images"] // len(class_maps), found.pop("anchors")

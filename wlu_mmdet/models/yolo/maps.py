@@ -6,12 +6,13 @@ from torch import Tensor
 def objectness_logits(pred_map: Tensor, num_shapes: int) -> Tensor:
     """(B, shapes * attributes, H, W) -> (B, anchors), in float32."""
     logits = pred_map.unflatten(1, (num_shapes, -1))[:, :, 4]  # (B, shapes, H, W)
-    return logits.permute(0, 2, 3, 1).flatten(1).float()
+    return logits.permute(0, 2, 3, 1).contiguous().flatten(1).float()
 
 
 def at_anchors(output_map: Tensor, num_shapes: int, images: Tensor, anchors: Tensor) -> Tensor:
     """(B, shapes * attributes, H, W) -> (N, attributes) at N (image, anchor) pairs, in float32."""
-    width = output_map.shape[-1]
-    cells, shapes = anchors // num_shapes, anchors % num_shapes
-    by_shape = output_map.unflatten(1, (num_shapes, -1))
-    return by_shape[images, shapes, :, cells // width, cells % width].float()
+    by_cell = output_map.flatten(2).transpose(1, 2).unflatten(2, (num_shapes, -1))
+    if by_cell.is_contiguous():  # in channels-last, where whole rows copy far faster
+        rows = images * (by_cell.size(1) * num_shapes) + anchors
+        return by_cell.flatten(0, 2).index_select(0, rows).float()
+    return by_cell[images, anchors // num_shapes, anchors % num_shapes].float()

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import accelerator, cpu
 
 
-def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
     """Find the survivor of per-class NMS that each box belongs to.
 
     A box is suppressed by the first survivor of its class whose IoU with it is strictly above
@@ -22,13 +22,14 @@ def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
         labels: (N,) integers.
 
     Returns:
-        (N,) index of the survivor that suppresses each box. A survivor has its own index.
+        The (N,) index of the survivor that suppresses each box, and their (N,) IoU. A survivor
+        has its own index, and an IoU of 1.
 
     >>> boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 9], [0, 0, 10, 9]])
     >>> nms_groups(boxes, torch.tensor([0, 0, 1]), 0.5)
-    tensor([0, 0, 2])
+    (tensor([0, 0, 2]), tensor([1.0000, 0.9000, 1.0000]))
     """
     if not len(boxes):
-        return torch.zeros_like(labels, dtype=torch.long)
+        return torch.zeros_like(labels, dtype=torch.long), boxes.new_zeros(0)
     backend = cpu if boxes.is_cpu else accelerator
     return backend.nms_groups(boxes.detach(), labels, iou_threshold)

@@ -11,7 +11,16 @@ _MAX_BOXES = 2**15  # in one call of mmcv's kernel, whose bit mask is then 134 M
 _MAX_PAIRS = 2**21  # compared at once, at about 100 bytes each
 
 
-def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
+    return with_ious(boxes, _leaders(boxes, labels, iou_threshold))
+
+
+def with_ious(boxes: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:
+    leads = leaders == torch.arange(leaders.size(0), device=leaders.device)
+    return leaders, paired_iou(boxes, boxes.index_select(0, leaders)).masked_fill(leads, 1)
+
+
+def _leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     labels, order = labels.sort(stable=True)
     boxes = boxes[order]
     index = torch.arange(len(boxes), device=boxes.device)

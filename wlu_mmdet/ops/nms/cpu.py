@@ -1,8 +1,10 @@
 """NMS groups on the CPU, where mmcv's ``nms_match`` finds them in one pass.
 
-The bookkeeping is in NumPy, whose calls on small arrays cost a third of torch's.
+The bookkeeping is in NumPy, whose calls on small arrays cost a third of torch's. Boxes are (4, N)
+here, so that each coordinate is contiguous.
 """
 
+from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import SupportsFloat
 
@@ -12,60 +14,76 @@ from mmcv.ops.nms import ext_module  # the Python wrapper would make a tensor of
 from torch import Tensor
 
 # The kernel's time is quadratic, so it gets whole classes in blocks of about this many boxes.
-_BLOCK = 512
+_BLOCK = 256
 
 
-@np.errstate(all="ignore")  # boxes too large or too small for float32 fail the check below
-def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+@np.errstate(all="ignore")  # boxes too large or too small for float32 are redone below
+def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
     order = labels.numpy().argsort(kind="stable")
-    corners, classes = boxes.numpy()[order], labels.numpy()[order]
+    corners, classes = boxes.numpy().T.take(order, axis=1), labels.numpy()[order]
     index = np.arange(len(order))
-    starts = classes.searchsorted(classes)  # of each box's class
-    ranks = (starts == index).cumsum()
+    ranks = np.concatenate([[0], classes[1:] != classes[:-1]]).cumsum()  # of each box's class
+    firsts, lasts = (ranks.searchsorted(ranks[::_BLOCK], side) for side in ("left", "right"))
+    large = lasts[lasts - firsts > _BLOCK]  # such a class gets a block to itself
+    bounds = sorted({*firsts.tolist(), *large.tolist(), len(order)})
 
     threshold = np.float32(iou_threshold)
-    leaders = np.empty_like(index)
-    for low, high in pairwise([*sorted(set(starts[::_BLOCK].tolist())), len(index)]):
-        moved, slack = _moved_apart(corners[low:high], ranks[low:high] - ranks[low])
-        leaders[low:high] = low + _match(moved, threshold - slack) if slack < threshold else low
+    moved, slack = _moved_apart(corners, ranks, bounds)
+    leaders = _match(moved, bounds, threshold - slack)
 
     # With the threshold lowered by the slack, the only possible mistake is a false member.
-    members = (classes == classes[leaders]) & (_iou(corners, corners[leaders]) > threshold)
-    for low in set(starts[~members & (leaders != index)].tolist()):  # seldom any
-        high = classes.searchsorted(classes[low], side="right")
+    ious = _iou(corners, corners.take(leaders, axis=1))
+    wrong = ~((ranks == ranks[leaders]) & (ious > threshold)) & (leaders != index)
+    for block in (~(slack < threshold)).nonzero()[0]:
+        wrong[bounds[block] : bounds[block + 1]] = True
+    for rank in set(ranks[wrong].tolist()):  # seldom any
+        low, high = ranks.searchsorted([rank, rank + 1])
         just_above = max(np.nextafter(threshold, np.float32(2)), np.finfo(np.float32).tiny)
-        leaders[low:high] = low + _match(corners[low:high], just_above)
+        leaders[low:high] = _match(corners, [low, high], [just_above])
+        ious[low:high] = _iou(corners[:, low:high], corners[:, leaders[low:high]])
+    ious[leaders == index] = 1
 
-    unsorted = np.empty_like(order)
-    unsorted[order] = order[leaders]
-    return torch.from_numpy(unsorted)
+    places = np.empty_like(order)
+    places[order] = index
+    return torch.from_numpy(order[leaders][places]), torch.from_numpy(ious[places])
 
 
-def _moved_apart(boxes: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float]:
-    """Lay the classes out on a grid, and bound how far the rounding can move an IoU."""
-    side = int(places[-1] ** 0.5) + 1
-    cells = np.stack(np.divmod(places, side) * 2, axis=1) - side // 2
-    moved = boxes + cells.astype(np.float32) * (boxes.max() - boxes.min() + 1)
-    sizes = boxes[:, 2:] - boxes[:, :2]
-    smallest = sizes.min(where=sizes > 0, initial=np.inf)
+def _moved_apart(
+    boxes: np.ndarray, ranks: np.ndarray, bounds: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Lay each block's classes out on a grid, and bound how far that can move its IoUs."""
+    side = int(max(ranks[high - 1] - ranks[low] for low, high in pairwise(bounds)) ** 0.5) + 1
+    each = np.arange(ranks[-1] + 1)
+    cells = np.array([each % side, each // side % side] * 2, dtype=np.float32) - side // 2
+    moved = boxes + (cells * (boxes.max() - boxes.min() + 1)).take(ranks, axis=1)
+    sides = np.minimum(*(boxes[2:] - boxes[:2]))
+    sides[sides <= 0] = np.inf  # a box without area overlaps nothing
+    smallest = np.minimum.reduceat(sides, bounds[:-1])
     return moved, 8 * np.spacing(np.abs(moved).max()) / smallest + 1e-6
 
 
-def _match(boxes: np.ndarray, min_iou: SupportsFloat) -> np.ndarray:
-    """Run NMS regardless of class, suppressing at ``IoU >= min_iou``, and index the leaders."""
-    scored = np.column_stack([boxes, -np.arange(len(boxes), dtype=np.float32)])
-    groups = ext_module.nms_match(torch.from_numpy(scored), iou_threshold=float(min_iou))
-    members = np.fromiter(chain.from_iterable(groups), np.int64, len(boxes))
-    sizes = np.fromiter(map(len, groups), np.int64, len(groups))
+def _match(
+    boxes: np.ndarray, bounds: Sequence[int], min_ious: Sequence[SupportsFloat] | np.ndarray
+) -> np.ndarray:
+    """Run NMS in each block regardless of class, suppressing at ``IoU >= min_iou``."""
+    start, count = bounds[0], bounds[-1] - bounds[0]
+    sizes = [high - low for low, high in pairwise(bounds)]
+    scores = np.arange(count, 0, -1, dtype=np.float32)
+    scored = torch.from_numpy(np.concatenate([boxes[:, start : start + count], scores[None]]).T)
+    groups = []
+    for block, min_iou in zip(scored.split(sizes), min_ious, strict=True):
+        groups += ext_module.nms_match(block, iou_threshold=float(min_iou))
+    members = np.fromiter(chain.from_iterable(groups), np.int64, count)
+    members += np.array(bounds[:-1]).repeat(sizes)
+    lengths = np.fromiter(map(len, groups), np.int64, len(groups))
     leaders = np.empty_like(members)
-    leaders[members] = members[sizes.cumsum() - sizes].repeat(sizes)
+    leaders[members - start] = members[lengths.cumsum() - lengths].repeat(lengths)
     return leaders
 
 
 def _iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     def area(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        sizes = np.maximum(ends - starts, 0)
-        return sizes[:, 0] * sizes[:, 1]
+        return np.multiply(*np.maximum(ends - starts, 0))
 
-    shared = area(np.maximum(a[:, :2], b[:, :2]), np.minimum(a[:, 2:], b[:, 2:]))
-    return shared / (area(a[:, :2], a[:, 2:]) + area(b[:, :2], b[:, 2:]) - shared)
+    shared = area(np.maximum(a[:2], b[:2]), np.minimum(a[2:], b[2:]))
+    return shared / (area(a[:2], a[2:]) + area(b[:2], b[2:]) - shared)

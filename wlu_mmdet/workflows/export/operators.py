@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...ops import paired_iou
+from ...ops.nms.accelerator import with_ious
 
 
 class ExportableOps(TorchFunctionMode):
@@ -21,7 +22,7 @@ class ExportableOps(TorchFunctionMode):
             return args[0].sort(descending=kwargs.get("descending", False))[1]
         if func is Tensor.sigmoid:  # ONNX Runtime's rounds the smallest scores to a few values
             return 1 / (1 + (-args[0]).exp())
-        if func is Tensor.index_add:  # its export loses all but one of the rows with one index
+        if func is Tensor.index_add_:  # its export loses all but one of the rows with one index
             target, dim, index, source = args
             index = index.view(-1, *[1] * (source.dim() - 1)).expand_as(source)
             return target.scatter_add(dim, index, source)
@@ -42,8 +43,12 @@ class _NonMaxSuppression(torch.autograd.Function):
         return g.op("NonMaxSuppression", boxes, scores, *constants)
 
 
-def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
     """``ops.nms_groups`` for tracing. Each class is a row of its own, so nothing is rounded."""
+    return with_ious(boxes, _leaders(boxes, labels, iou_threshold))
+
+
+def _leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     # With one more box in a class of its own, no tensor below is ever empty.
     boxes = torch.cat([boxes, boxes.new_zeros(1, 4)])
     labels, order = torch.cat([labels, labels.new_full((1,), 2**62)]).sort()

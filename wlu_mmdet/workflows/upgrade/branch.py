@@ -16,7 +16,7 @@ from tqdm import trange
 from ...evaluation.matching import objects_table
 from ...models import WLUDetector
 from ...models.variance_branch import VarianceBranch, geometry
-from ...ops import box_sizes
+from ...ops import edge_sizes
 from ...postprocess import Fields
 from ...postprocess.fields import finite, take, where
 from ..common.datasets import batches
@@ -81,7 +81,7 @@ def _near_objects(found: Fields, truth: Tensor, labels: Tensor, quota: int) -> F
     totals = shares.new_zeros(len(truth)).index_add_(0, nearest, shares)
     return dict(
         {name: found[name] for name in ("cells", "geometry", "labels")},
-        errors=(truth[nearest] - found["visible"]) / box_sizes(found["bboxes"]).repeat(1, 2),
+        errors=(truth[nearest] - found["visible"]) / edge_sizes(found["bboxes"]),
         weights=shares / totals[nearest],
     )
 
