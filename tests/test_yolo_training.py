@@ -2,8 +2,10 @@ import pytest
 import torch
 from helpers import build_model, clustered, instances, sample
 
-from wlu_mmdet.models.yolo import targets
+from wlu_mmdet.models.yolo.overlaps import find_overlaps
+from wlu_mmdet.models.yolo.priors import priors_for
 from wlu_mmdet.models.yolo.targets import assign_targets
+from wlu_mmdet.ops import paired_iou
 
 STOCK = "yolov3_tiny_bccd"
 
@@ -69,13 +71,13 @@ def test_box_losses_are_nll_tanh_of_the_positive_alone():
     ],
 )
 @pytest.mark.parametrize("seed", range(4))
-def test_targets_equal_the_stock_assigners(seed, assigner, device, monkeypatch):
-    monkeypatch.setattr(targets, "_MAX_PAIRS", 2**24 if seed % 2 else 1)
+def test_targets_equal_the_stock_assigners(seed, assigner, device):
     head = build_model(**{f"train_cfg.assigner.{k}": v for k, v in assigner.items()}).bbox_head
     torch.manual_seed(seed)
     batch = []
     for count in (60, 0, 3):  # whole pixels make ties, and IoUs of exactly 0.5
-        centres, reach = torch.randint(128, (count, 2)), torch.randint(4, 70, (count, 2))
+        centres, reach = torch.randint(128, (count, 2)), torch.randint(1, 70, (count, 2))
+        reach = reach // (1 + 3 * seed) + 1
         boxes = torch.cat([centres - reach, centres + reach], dim=1)
         batch.append(instances(boxes, labels=torch.randint(3, (count,))).to(device))
     grids = [(128 // stride, 160 // stride) for stride in (32, 16, 8)]
@@ -90,6 +92,21 @@ def test_targets_equal_the_stock_assigners(seed, assigner, device, monkeypatch):
         assert torch.equal(level.counted, positive | negative.bool())
         assert torch.equal(level.labels, expected[positive][:, 5:].argmax(dim=1))
         torch.testing.assert_close(level.coordinates, expected[positive][:, :4])
+
+
+@pytest.mark.parametrize("min_iou", [0.0, 0.05, 0.5])
+def test_overlaps_hold_every_pair_that_matters_and_few_others(min_iou):
+    maps = [torch.zeros(2, 24, 320 // stride, 416 // stride) for stride in (32, 16, 8)]
+    priors = priors_for(build_model().bbox_head, maps)
+    centres, reach = 416 * torch.rand(2, 50, 2), 200 ** torch.rand(2, 50, 2)
+    boxes = torch.cat([centres - reach, centres + reach], dim=2)
+    expected = paired_iou(boxes.view(-1, 1, 4), priors.boxes)
+    objects, anchors, ious = find_overlaps(priors, boxes, torch.full((2, 50), min_iou))
+    assert torch.equal(anchors // len(priors.boxes), objects // 50)
+    found = torch.zeros_like(expected).index_put_((objects, anchors % len(priors.boxes)), ious)
+    wanted = expected > min_iou
+    assert torch.equal(found[wanted], expected[wanted])
+    assert len(ious) < 3 * wanted.sum()
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,11 @@ def objectness_logits(pred_map: Tensor, num_shapes: int) -> Tensor:
 
 def at_anchors(output_map: Tensor, num_shapes: int, images: Tensor, anchors: Tensor) -> Tensor:
     """(B, shapes * attributes, H, W) -> (N, attributes) at N (image, anchor) pairs, in float32."""
-    by_cell = output_map.flatten(2).transpose(1, 2).unflatten(2, (num_shapes, -1))
+    by_cell = output_map.permute(0, 2, 3, 1)
+    height, width = by_cell.shape[1:3]
     if by_cell.is_contiguous():  # in channels-last, where whole rows copy far faster
-        rows = images * (by_cell.size(1) * num_shapes) + anchors
-        return by_cell.flatten(0, 2).index_select(0, rows).float()
-    return by_cell[images, anchors // num_shapes, anchors % num_shapes].float()
+        rows = images * (height * width * num_shapes) + anchors
+        return by_cell.view(-1, by_cell.size(3) // num_shapes).index_select(0, rows).float()
+    cells, shapes = anchors // num_shapes, anchors % num_shapes
+    by_shape = output_map.unflatten(1, (num_shapes, -1))
+    return by_shape[images, shapes, :, cells // width, cells % width].float()

@@ -12,12 +12,24 @@ from torch import Tensor
 from ...ops import box_centres, box_sizes
 
 
+class Shapes(NamedTuple):
+    """The S shapes of anchor on all levels. Pairs are x and y."""
+
+    sizes: Tensor  # (S, 2)
+    origins: Tensor  # (S, 2) the centre in the first cell
+    strides: Tensor  # (S, 2)
+    grids: Tensor  # (S, 2) columns and rows
+    firsts: Tensor  # (S,) the index of the anchor in the first cell
+    steps: Tensor  # (S, 2) what the next column and the next row add to that
+
+
 class Priors(NamedTuple):
     """The A anchors of all levels, in the head's order."""
 
     boxes: Tensor  # (A, 4)
     table: Tensor  # (A, 5) the cell's left and top, half the width and height, and the stride
     starts: list[int]  # the index of each level's first anchor, and then A
+    shapes: Shapes
 
 
 def priors_for(head: YOLOV3Head, pred_maps: Sequence[Tensor]) -> Priors:
@@ -37,4 +49,20 @@ def _priors(
     )
     table = torch.cat([box_centres(boxes) - stride / 2, box_sizes(boxes) / 2, stride], dim=1)
     sizes = [level.size(0) for level in levels]
-    return Priors(boxes, table, [sum(sizes[:level]) for level in range(len(sizes) + 1)])
+    starts = [sum(sizes[:level]) for level in range(len(sizes) + 1)]
+    return Priors(boxes, table, starts, _shapes(generator, grids, starts, boxes))
+
+
+def _shapes(
+    generator: YOLOAnchorGenerator, grids: tuple, starts: list[int], boxes: Tensor
+) -> Shapes:
+    levels = zip(generator.num_base_priors, generator.strides, grids, starts, strict=False)
+    rows = [
+        [*stride, width, height, count, count * width, start + shape]
+        for count, stride, (height, width), start in levels
+        for shape in range(count)
+    ]
+    table = torch.tensor(rows, device=boxes.device)
+    strides, extents, steps, firsts = *table[:, :6].split(2, dim=1), table[:, 6]
+    first = boxes[firsts]
+    return Shapes(box_sizes(first), box_centres(first), strides, extents, firsts, steps)

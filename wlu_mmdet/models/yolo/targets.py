@@ -16,9 +16,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...ops import box_centres, box_sizes, paired_iou
+from .overlaps import Overlaps, find_overlaps
 from .priors import Priors, priors_for
-
-_MAX_PAIRS = 2**24  # IoUs at once; only images with hundreds of objects reach it
 
 
 class LevelTargets(NamedTuple):
@@ -54,19 +53,16 @@ def assign_targets(
     regions = _padded([part.bboxes.float() if part else boxes[0, :0] for part in batch_ignored])
 
     own = _own_anchors(head, pred_maps, priors, boxes)
-    step = max(_MAX_PAIRS // (boxes.size(1) * own.size(1)), 1)
-    parts = zip(boxes.split(step), own.split(step), strict=True)
-    matches = torch.cat([_match(head.assigner, priors, *part) for part in parts])
+    matches, background = _assign(head.assigner, priors, boxes, own)
 
     targets = []
     for pred_map, stride, (start, end) in zip(
         pred_maps, head.featmap_strides, pairwise(priors.starts), strict=True
     ):
         level_priors, level_matches = priors.boxes[start:end], matches[:, start:end]
-        grid = level_priors.view(*pred_map.shape[-2:], -1, 4)
-        counted = _background(grid, boxes, head.assigner.neg_iou_thr)
-        counted &= ~_cells_touch(grid, stride, regions)[..., None]
-        counted = counted.flatten(1) | (level_matches >= 0)
+        free = ~_cells_touch(pred_map.shape[-2:], stride, regions)
+        free = free.flatten(1)[..., None].expand(-1, -1, head.num_base_priors).flatten(1)
+        counted = background[:, start:end] & free | (level_matches >= 0)
 
         images, anchors = (level_matches >= 0).nonzero(as_tuple=True)
         objects = (images, level_matches[images, anchors])
@@ -96,7 +92,7 @@ def _centred_inside(boxes: Tensor, extent: Tensor) -> Tensor:
 def _own_anchors(
     head: YOLOV3Head, pred_maps: Sequence[Tensor], priors: Priors, boxes: Tensor
 ) -> Tensor:
-    """Index, as (B, G * anchors per object), the anchors of the cells that hold a box's centre."""
+    """Index, as (B, G, S), the anchors of the cells that hold a box's centre. Padding has -1."""
     shapes = torch.arange(head.num_base_priors, device=boxes.device)
     centres, levels = box_centres(boxes), []
     for level, stride in enumerate(head.featmap_strides):
@@ -104,59 +100,55 @@ def _own_anchors(
         cells = rows * pred_maps[level].size(-1) + columns
         levels.append(priors.starts[level] + cells[..., None] * len(shapes) + shapes)
     is_object = box_sizes(boxes)[..., :1] > 0
-    return torch.where(is_object, torch.cat(levels, dim=2), -1).flatten(1)
+    return torch.where(is_object, torch.cat(levels, dim=2), -1)
 
 
-def _match(assigner: GridAssigner, priors: Priors, boxes: Tensor, own: Tensor) -> Tensor:
-    """Return (B, A): the object that each anchor learns, or -1."""
-    anchors = priors.boxes[own] * (own >= 0)[..., None]
-    ious = paired_iou(boxes[:, :, None], anchors[:, None])  # (B, G, own)
-    nearest_iou, nearest = ious.max(dim=1)
-    matches = torch.where(nearest_iou > assigner.pos_iou_thr, nearest, -1)
+def _assign(
+    assigner: GridAssigner, priors: Priors, boxes: Tensor, own: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return, as (B, A), the object that each anchor learns or -1, and which are background."""
+    batch, count, negative = len(boxes), len(priors.boxes), assigner.neg_iou_thr
+    low, high = negative if isinstance(negative, Sequence) else (-1, negative)
+    # No IoU matters that is below every threshold, and below the object's best own anchor's.
+    own_best = paired_iou(boxes[:, :, None], priors.boxes[own]).amax(dim=2)
+    least = min(high if low < 0 else low, assigner.pos_iou_thr)
+    pairs = find_overlaps(priors, boxes, own_best.clamp(max=least))
+
+    best = _largest(pairs.ious, pairs.anchors, batch * count).view(batch, count)
+    is_empty = (own < 0).flatten(1).all(dim=1, keepdim=True)
+    background = (best > low) & (best <= high) | is_empty
+
+    spare_column = own.flatten(1) % (count + 1)  # which takes the padding's -1
+    responsible = best.new_zeros(batch, count + 1).scatter_(1, spare_column, 1)[:, :-1].flatten()
+    pairs = pairs._replace(ious=pairs.ious * responsible[pairs.anchors])
+    matches = _match(assigner, pairs, best.flatten(), batch * boxes.size(1))
+    return torch.where(matches >= 0, matches % boxes.size(1), -1).view(batch, count), background
+
+
+def _match(assigner: GridAssigner, pairs: Overlaps, best: Tensor, total: int) -> Tensor:
+    """Give each anchor one of the ``total`` objects, or -1. ``best`` is its highest IoU."""
+    objects, anchors, ious = pairs
+    nearest = (ious == best[anchors]) & (ious > assigner.pos_iou_thr)
+    matches = -_largest(torch.where(nearest, -objects, -total), anchors, len(best), -total)
 
     # Each object also claims its best anchor, and a later object outbids an earlier one.
-    best_iou = ious.amax(dim=2, keepdim=True)
-    claims = (ious == best_iou) & (best_iou > max(assigner.min_pos_iou, 0))
-    count = len(priors.boxes)
+    claims = (ious == _largest(ious, objects, total)[objects]) & (
+        ious > max(assigner.min_pos_iou, 0)
+    )
     if not assigner.gt_max_assign_all:
-        claims &= own[:, None] == torch.where(claims, own[:, None], count).amin(2, keepdim=True)
-    claimed, from_last = claims.flip(1).max(dim=1)
-    matches = torch.where(claimed, boxes.size(1) - 1 - from_last, matches)
-    spare_column = own % (count + 1)  # which takes the padding's -1
-    return own.new_full((len(own), count + 1), -1).scatter_(1, spare_column, matches)[:, :-1]
+        earliness = torch.where(claims, len(best) - anchors, 0)
+        claims &= earliness == _largest(earliness, objects, total)[objects]
+    claimed = _largest(torch.where(claims, objects, -1), anchors, len(best), -1)
+    return torch.where((claimed >= 0) | (matches == total), claimed, matches)
 
 
-def _background(grid: Tensor, boxes: Tensor, threshold: float | Sequence[float]) -> Tensor:
-    """Mark, as (B, H, W, shapes), the anchors whose best IoU is up to a threshold or in a range."""
-    if not isinstance(threshold, Sequence):
-        return ~_overlapped(grid, boxes, threshold)
-    low, high = (_overlapped(grid, boxes, bound) for bound in threshold)
-    return (low & ~high) | (boxes == 0).flatten(1).all(dim=1).view(-1, 1, 1, 1)
+def _largest(values: Tensor, groups: Tensor, count: int, least: int = 0) -> Tensor:
+    return values.new_full((count,), least).scatter_reduce_(0, groups, values, "amax")
 
 
-def _overlapped(grid: Tensor, boxes: Tensor, threshold: float) -> Tensor:
-    """Mark the anchors of a (H, W, shapes, 4) grid that have an IoU above ``threshold``."""
-    # Most anchor shapes are too unlike a box to reach it anywhere.
-    sizes, shapes = box_sizes(boxes)[:, :, None], box_sizes(grid[0, 0])
-    areas = sizes.prod(dim=3) + shapes.prod(dim=1)  # (B, G, shapes)
-    most = sizes.minimum(shapes).prod(dim=3) * 1.001  # with room for rounding
-    images, objects, kinds = (most > threshold * (areas - most)).nonzero(as_tuple=True)
-
-    # An intersection is a width that depends on the column times a height that depends on the row.
-    x1, y1, x2, y2 = boxes[images, objects].unbind(1)
-    across, down = grid[0][:, kinds], grid[:, 0][:, kinds]  # (W, pairs, 4) and (H, pairs, 4)
-    widths = (across[..., 2].minimum(x2) - across[..., 0].maximum(x1)).relu()
-    heights = (down[..., 3].minimum(y2) - down[..., 1].maximum(y1)).relu()
-    shared = heights[:, None] * widths  # (H, W, pairs)
-    ious = shared / (areas[images, objects, kinds] - shared)
-    rows, columns, pairs = (ious > threshold).nonzero(as_tuple=True)
-    marks = grid.new_zeros((len(boxes), *grid.shape[:3]), dtype=torch.bool)
-    return marks.index_put_((images[pairs], rows, columns, kinds[pairs]), marks.new_ones(()))
-
-
-def _cells_touch(grid: Tensor, stride: int, regions: Tensor) -> Tensor:
+def _cells_touch(grid: Sequence[int], stride: int, regions: Tensor) -> Tensor:
     """Mark, as (B, H, W), the cells that an object centred in one of the regions could lie in."""
     x1, y1, x2, y2 = (regions / stride)[..., None].unbind(2)  # (B, R, 1)
-    rows, columns = (torch.arange(count, device=grid.device) for count in grid.shape[:2])
+    rows, columns = (torch.arange(count, device=regions.device) for count in grid)
     in_rows, in_columns = (rows < y2) & (rows + 1 > y1), (columns < x2) & (columns + 1 > x1)
     return in_rows.float().mT @ in_columns.float() > 0
