@@ -9,7 +9,7 @@ import pytest
 import torch
 from mmcv.cnn import ConvModule
 
-from wlu_mmdet import Predictor
+from wlu_mmdet import Predictor, config
 from wlu_mmdet.cli import main
 from wlu_mmdet.models.folding import fold_batch_norm
 from wlu_mmdet.workflows.benchmark import comparison, training, whole_models
@@ -64,6 +64,16 @@ def test_quoted_accuracy_comes_from_the_model_index():
         name: whole_models._published_ap(path) for name, path in whole_models.DETECTORS.items()
     }
     assert list(quoted.values()) == [30.9, 25.5, 36.5, 37.4, 38.2]
+
+
+def test_ssd_is_measured_from_its_stock_config(monkeypatch, capfd):
+    monkeypatch.setattr(whole_models, "DETECTORS", {"SSD": whole_models.DETECTORS["SSD300"]})
+    monkeypatch.setattr(whole_models, "config", lambda _: config("yolo_wlu_tiny_demo"))
+    monkeypatch.setattr(whole_models, "median_seconds", lambda *_, **__: [0])
+    _, row = whole_models.detectors(np.zeros((64, 64, 3), np.uint8), torch.device("cpu"))
+    assert row["parameters"] / 1e6 == pytest.approx(34.3, abs=0.1)
+    assert row["flops"] / 2e9 == pytest.approx(34.4, abs=0.2)
+    assert not capfd.readouterr().out
 
 
 def test_folding_keeps_the_outputs_of_blocks_that_share_a_convolution():

@@ -62,9 +62,8 @@ def calibrate(
         # may halve the scores of a tenth of the likely objects at most.
         products = tuning.likely_objects()["variances"].prod(dim=1)
         deltas = [delta for delta in DELTAS[::-1] if (products > delta).sum() <= len(products) / 10]
-        options = [
-            dict(test_cfg.rescore, delta=delta) for delta in deltas or [1.0]
-        ]  # the mildest wins ties
+        # The mildest comes first, and so wins ties.
+        options = [dict(test_cfg.rescore, delta=delta) for delta in deltas or [1.0]]
         test_cfg.rescore = max(options, key=lambda r: tuning.mean_ap({**test_cfg, "rescore": r}))
         delta = test_cfg.rescore["delta"]
     model.test_cfg = test_cfg

@@ -10,7 +10,6 @@ import torch
 from mmcv.transforms import Compose
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
-from mmengine.runner import CheckpointLoader
 from mmengine.structures import InstanceData
 
 from ..data.images import read_image
@@ -18,7 +17,7 @@ from ..data.pipelines import inference_loader, innermost, resizing_steps
 from ..models.folding import fold_batch_norm
 from ..postprocess import Frames, by_image
 from .common.configs import copy_config, load_config
-from .common.models import build_detector
+from .common.models import build_detector, read_checkpoint
 from .common.stored_config import stored_config
 
 Source = str | Path | np.ndarray
@@ -48,7 +47,7 @@ class Predictor:
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
         init_default_scope("mmdet")
-        stored = CheckpointLoader.load_checkpoint(str(checkpoint), map_location="cpu")
+        stored = read_checkpoint(checkpoint)
         if config is None:
             cfg = stored_config(stored)
         else:

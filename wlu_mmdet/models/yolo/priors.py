@@ -62,7 +62,6 @@ def _shapes(
         for count, stride, (height, width), start in levels
         for shape in range(count)
     ]
-    table = torch.tensor(rows, device=boxes.device)
-    strides, extents, steps, firsts = *table[:, :6].split(2, dim=1), table[:, 6]
-    first = boxes[firsts]
-    return Shapes(box_sizes(first), box_centres(first), strides, extents, firsts, steps)
+    strides, extents, steps, firsts = torch.tensor(rows, device=boxes.device).split(2, dim=1)
+    first = boxes[firsts[:, 0]]
+    return Shapes(box_sizes(first), box_centres(first), strides, extents, firsts[:, 0], steps)

@@ -1,5 +1,6 @@
 """Time one piece of work in two ways, and measure their memory."""
 
+import os
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ def peak_bytes(job: Job, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         job()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         tracemalloc.start()
         job()

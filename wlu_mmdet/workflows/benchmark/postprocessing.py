@@ -27,9 +27,8 @@ class RealOutputs:
         self.model, self.metas, self.device = model, list(prepared), inputs.device
         self.features = model.extract_feat(inputs)
         self.outputs = model.bbox_head(self.features)
-        self.plain = [
-            [level.contiguous() for level in maps] for maps in self.outputs
-        ]  # as stock has
+        # The stock head would change channels-last maps in place.
+        self.plain = [[level.contiguous() for level in maps] for maps in self.outputs]
 
         self.nms = dict(type="nms", iou_threshold=model.test_cfg.nms.get("iou_threshold", 0.45))
         self.stock_cfg = ConfigDict({**model.test_cfg, "nms": self.nms})
@@ -72,7 +71,8 @@ class RealOutputs:
 
 def comparisons(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]:
     batch, singles = RealOutputs(model, prepared), [RealOutputs(model, [each]) for each in prepared]
-    steps = "Decode + score" if batch.postprocess.rescore else "Decode"
+    steps = "Decode" + " + variance branch" * bool(model.variance_branch)
+    steps += " + score" * bool(batch.postprocess.rescore)
     work, against, count = f"{steps} + M-NMS + intervals", "decode + NMS", len(prepared)
     yield Comparison(f"{work}, batch {count}", batch.ours, batch.stock, against, 30, target=0.7)
     yield Comparison(

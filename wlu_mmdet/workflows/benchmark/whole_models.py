@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import yaml
 from mmdet.apis import inference_detector, init_detector
+from mmdet.models import SSDHead
 from mmengine.config import Config
 from mmengine.hub import get_config
 from mmengine.utils import get_installed_path
@@ -87,9 +88,10 @@ def _untrained(cfg: Config, device: torch.device) -> torch.nn.Module:
     with quietly(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that there is no checkpoint
         model = init_detector(copy_config(cfg), device=str(device), palette="coco")
-        warnings.simplefilter("ignore")
         for part in ("neck", "bbox_head", "rpn_head", "roi_head"):  # a backbone's would download
             getattr(getattr(model, part, None), "init_weights", lambda: None)()
+    if isinstance(head := getattr(model, "bbox_head", None), SSDHead):
+        head.loss_cls = None  # MMDetection 3.3.0 reads it when it predicts, but never sets it
     return model.requires_grad_(False)
 
 

@@ -38,9 +38,8 @@ def _matched(outputs: Outputs, test_cfg: Mapping[str, Any]) -> tuple[Fields, Ten
     """Return the detections that match an object at IoU 0.5, and their (N, 4) errors."""
     found, objects = outputs.match(test_cfg, [0.5]).pairs()
     errors = objects["bboxes"].clip(0, found["limits"]) - found["bboxes"]
-    return {name: torch.from_numpy(v) for name, v in found.items()}, torch.from_numpy(
-        errors
-    ).float()
+    fields = {name: torch.from_numpy(values) for name, values in found.items()}
+    return fields, torch.from_numpy(errors).float()
 
 
 @torch.enable_grad()

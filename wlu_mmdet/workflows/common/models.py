@@ -31,9 +31,12 @@ def plugin_config(cfg: Config) -> Config:
 
 def load_detector(cfg: Config, checkpoint: str | Path, device: str | None = None) -> WLUDetector:
     """Build the config's model as a ``WLUDetector``, ready to predict."""
+    return build_detector(cfg, read_checkpoint(checkpoint), device)
+
+
+def read_checkpoint(path: str | Path) -> dict:
     with quietly():
-        stored = CheckpointLoader.load_checkpoint(str(checkpoint), map_location="cpu")
-    return build_detector(cfg, stored, device)
+        return CheckpointLoader.load_checkpoint(str(path), map_location="cpu")
 
 
 def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDetector:

@@ -2,10 +2,13 @@
 
 import contextlib
 import io
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
+from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from tqdm import tqdm
 
@@ -26,9 +29,17 @@ class _ProgressHook(Hook):
         self.bar.close()
 
 
-def quietly() -> contextlib.AbstractContextManager:
-    """Hide what MMEngine and pycocotools print. MMEngine's log file still gets everything."""
-    return contextlib.redirect_stdout(io.StringIO())
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hide what MMEngine and pycocotools print, but for warnings. Log files get everything."""
+    console = MMLogger.get_current_instance().handlers[0]  # which holds the real stdout
+    level = console.level
+    console.setLevel(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        console.setLevel(level)
 
 
 def train(cfg: Config, title: str) -> Runner:

@@ -55,6 +55,5 @@ def _size_that_keeps_objects(images: Sequence[LabelledImage]) -> float:
     smallest, median = np.percentile(np.concatenate(list(by_class)), [5, 50])
     of_classes = min(np.median(sizes) for sizes in by_class)
     wanted = max(_MIN_SMALLEST / smallest, _MIN_MEDIAN / median, _MIN_CLASS_MEDIAN / of_classes)
-    return min(
-        wanted, max(max(image.size) for image in images if image.size)
-    )  # enlarging adds nothing
+    largest = max(max(image.size) for image in images if image.size)
+    return min(wanted, largest)  # enlarging adds nothing
