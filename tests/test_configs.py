@@ -12,7 +12,7 @@ from wlu_mmdet import WLURunner
 from wlu_mmdet.data.pipelines import innermost
 
 NAMES = sorted(path.stem for path in (ROOT / "configs").rglob("*.py"))
-WHOLE = [name for name in NAMES if name != "stock_tiny_deeppcb"]  # which has no head yet
+WHOLE = [name for name in NAMES if name != "stock_r18_deeppcb"]  # which has no head yet
 ABLATION = {
     "yolov3_d53_416": ("YOLOV3Head", "MSELoss", False, "nms"),
     "yolov3_d53_416_mnms": ("YOLOV3Head", "MSELoss", False, "MNMS"),

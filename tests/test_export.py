@@ -94,7 +94,7 @@ def test_the_graphs_groups_equal_ours():
 
 @pytest.mark.parametrize("name", ["yolox", "fcos"])
 def test_other_heads_with_padding_export(name, tmp_path):
-    cfg = load_config(f"{name}_tiny_deeppcb")
+    cfg = load_config(f"{name}_r18_deeppcb")
     cfg.test_dataloader.dataset.pipeline[1].scale = (96, 96)
     cfg.test_dataloader.dataset.pipeline.insert(
         2, ConfigDict(type="Pad", pad_to_square=True, pad_val=dict(img=(114,) * 3))

@@ -10,6 +10,8 @@ from PIL import Image
 
 from .intervals import METHODS
 
+_MIN_GROUP = 30  # the coverage of fewer boxes is mostly chance
+
 
 def _panels(count: int, height: float = 3.0, **options: Any) -> tuple[Figure, np.ndarray]:
     figure = Figure((11, height), dpi=110, layout="constrained")
@@ -67,13 +69,16 @@ def reliability(quality: Mapping[str, Any]) -> Image.Image:
     """Measured coverage against the level asked for, and coverage within each group."""
     figure, (by_level, by_group) = _panels(2, height=3.6, width_ratios=[2, 3])
     by_level.plot([0.5, 1], [0.5, 1], color="grey", linewidth=1)
-    for name, method in quality["methods"].items():
-        if name == "clipped":  # it covers what the unclipped one does
-            continue
-        by_level.plot(*zip(*method["reliability"], strict=True), "o-", label=METHODS[name])
-        groups = [group.replace("_", " ") for group in method["coverage"]]
-        by_group.plot(groups, list(method["coverage"].values()), "o")
+    by_group.axhline(quality["level"], color="grey", linewidth=1)
+    groups = [group for group, count in quality["boxes"].items() if count >= _MIN_GROUP]
+    # The clipped baseline covers what the unclipped one does.
+    for place, name in enumerate(("ours", "constant", "proportional")):
+        if method := quality["methods"].get(name):
+            by_level.plot(*zip(*method["reliability"], strict=True), ".-", label=METHODS[name])
+            xs = [i + 0.15 * (place - 1) for i in range(len(groups))]
+            by_group.plot(xs, [method["coverage"][group] for group in groups], "o")
     by_level.set(xlabel="level asked for", ylabel="coverage")
     by_level.legend(frameon=False)
-    by_group.set(ylabel="coverage")
+    by_group.set_xticks(range(len(groups)), [group.replace("_", "\n") for group in groups])
+    by_group.set(ylabel="coverage", xlabel=f"groups of at least {_MIN_GROUP} boxes")
     return _picture(figure)

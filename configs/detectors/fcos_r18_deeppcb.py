@@ -1,5 +1,5 @@
 # A CPU-sized stock FCOS on DeepPCB, to try `wlu upgrade` on.
-_base_ = "../_base_/stock_tiny_deeppcb.py"
+_base_ = "../_base_/stock_r18_deeppcb.py"
 
 model = dict(
     type="FCOS",
@@ -7,7 +7,7 @@ model = dict(
         type="FCOSHead",
         strides=[8, 16],
         regress_ranges=[(-1, 32), (32, 1e8)],
-        norm_cfg=dict(type="GN", num_groups=4),
+        norm_cfg=dict(type="GN", num_groups=8),
     ),
     train_cfg=None,
 )

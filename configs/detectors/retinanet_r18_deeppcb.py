@@ -1,5 +1,5 @@
 # A CPU-sized stock RetinaNet on DeepPCB, to try `wlu upgrade` on.
-_base_ = "../_base_/stock_tiny_deeppcb.py"
+_base_ = "../_base_/stock_r18_deeppcb.py"
 
 model = dict(
     type="RetinaNet",
