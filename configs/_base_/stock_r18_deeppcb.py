@@ -1,4 +1,4 @@
-# Four epochs on DeepPCB from three stages of ResNet-18. A child gives a stock detector and its head.
+# Four epochs on DeepPCB, on three stages of ResNet-18. A child gives the detector and its head.
 # docs/results.md says how to get resnet18.pth.
 _base_ = "../yolo_wlu_tiny_deeppcb.py"
 

@@ -60,9 +60,9 @@ def assign_targets(
         pred_maps, head.featmap_strides, pairwise(priors.starts), strict=True
     ):
         level_priors, level_matches = priors.boxes[start:end], matches[:, start:end]
-        free = ~_cells_touch(pred_map.shape[-2:], stride, regions)
-        free = free.flatten(1)[..., None].expand(-1, -1, head.num_base_priors).flatten(1)
-        counted = background[:, start:end] & free | (level_matches >= 0)
+        free = ~_cells_touch(pred_map.shape[-2:], stride, regions).flatten(1)[..., None]
+        negative = background[:, start:end].unflatten(1, (-1, head.num_base_priors)) & free
+        counted = negative.flatten(1) | (level_matches >= 0)
 
         images, anchors = (level_matches >= 0).nonzero(as_tuple=True)
         objects = (images, level_matches[images, anchors])
@@ -116,7 +116,7 @@ def _assign(
 
     best = _largest(pairs.ious, pairs.anchors, batch * count).view(batch, count)
     is_empty = (own < 0).flatten(1).all(dim=1, keepdim=True)
-    background = (best > low) & (best <= high) | is_empty
+    background = ((best > low) & (best <= high)) | is_empty
 
     spare_column = own.flatten(1) % (count + 1)  # which takes the padding's -1
     responsible = best.new_zeros(batch, count + 1).scatter_(1, spare_column, 1)[:, :-1].flatten()
@@ -132,9 +132,8 @@ def _match(assigner: GridAssigner, pairs: Overlaps, best: Tensor, total: int) ->
     matches = -_largest(torch.where(nearest, -objects, -total), anchors, len(best), -total)
 
     # Each object also claims its best anchor, and a later object outbids an earlier one.
-    claims = (ious == _largest(ious, objects, total)[objects]) & (
-        ious > max(assigner.min_pos_iou, 0)
-    )
+    claims = ious == _largest(ious, objects, total)[objects]
+    claims &= ious > max(assigner.min_pos_iou, 0)
     if not assigner.gt_max_assign_all:
         earliness = torch.where(claims, len(best) - anchors, 0)
         claims &= earliness == _largest(earliness, objects, total)[objects]
