@@ -90,3 +90,7 @@ def test_a_stock_checkpoint_gets_the_rows_that_need_no_training(scenes, tmp_path
     rows = ablate(cfg, tmp_path / "out", tmp_path / "m.pth")["rows"]
     assert [row["name"] for row in rows] == ["NMS", "Soft-NMS", "M-NMS", "As configured"]
     assert not (tmp_path / "out" / "models").exists()
+
+    (tmp_path / "m.pth").rename(tmp_path / "other.pth")
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        ablate(cfg, tmp_path / "out", tmp_path / "other.pth")

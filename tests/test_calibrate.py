@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, build_model, cfg_options, detect, instances, open_model, run, sample
+from mmdet.apis import DetInferencer
 from mmengine.fileio import load
 from mmengine.structures import InstanceData
 from PIL import Image
 
-from wlu_mmdet import WLURunner
+from wlu_mmdet import Predictor, WLURunner
 from wlu_mmdet.cli import main
 from wlu_mmdet.models import WLUTTAModel
 from wlu_mmdet.report.drawing import draw_detections
 from wlu_mmdet.workflows.common.configs import copy_config, load_config
+
+REORDERED = "test_dataloader.dataset.metainfo.classes=(cool,warm)"
 
 
 def edited(demo_dir, tmp_path, edit):
@@ -109,6 +112,9 @@ def test_a_later_format_is_refused(demo_dir, tmp_path):
         (["--cfg-options", "calib_dataloader.dataset.ann_file=train.json"], "are training images"),
         (["--cfg-options", "model.bbox_head.num_classes=3"], "another number of classes"),
         (["--level", "90"], "between 0 and 1"),
+        (["--cfg-options", REORDERED], "has 'cool' where the checkpoint has 'warm'"),
+        (["--cfg-options", "model.test_cfg.nms.type=mnms"], "Choose from .*'MNMS'"),
+        (["--cfg-options", "calib_dataloader.dataset.ann_file=no"], "Point calib_dataloader"),
     ],
 )
 def test_what_cannot_be_calibrated_writes_nothing(options, message, demo_dir, tmp_path):
@@ -123,6 +129,26 @@ def run_test(demo_dir, tmp_path, test_evaluator):
     cfg.update(work_dir=str(tmp_path), load_from=str(demo_dir / "model.pth"))
     cfg.test_evaluator = test_evaluator
     return WLURunner.from_cfg(cfg).test()
+
+
+def test_testing_with_the_classes_in_another_order_is_refused(demo_dir, tmp_path):
+    cfg = copy_config(load_config(demo_dir / "config.py"))
+    cfg.test_dataloader.dataset.metainfo.classes = ("Cool", "warm")
+    cfg.update(work_dir=str(tmp_path), load_from=str(demo_dir / "model.pth"))
+    with pytest.raises(ValueError, match=r"checkpoint's order: \('warm', 'cool'\)"):
+        WLURunner.from_cfg(cfg).test()
+
+
+def test_the_chosen_delta_keeps_uncertain_objects_above_the_usual_threshold(demo_dir):
+    found = Predictor(demo_dir / "model.pth")(sorted((demo_dir / "scenes/val").iterdir()))
+    objects = len(load(demo_dir / "scenes/val.json")["annotations"])
+    assert sum((each.scores > 0.3).sum() for each in found) > 0.9 * objects
+
+
+def test_det_inferencer_keeps_the_intervals(demo_dir):
+    inferencer = DetInferencer(str(demo_dir / "config.py"), str(demo_dir / "model.pth"), "cpu")
+    results = inferencer(str(demo_dir / "scenes/val/0001.png"), return_datasamples=True)
+    assert "edge_intervals" in results["predictions"][0].pred_instances
 
 
 def test_the_evaluator_reports_coverage(demo_dir, tmp_path):

@@ -49,6 +49,12 @@ def test_untrained_variances_are_refused_until_training(tmp_path):
     assert "variances" in predict(reloaded(model, saved_again, tmp_path))
 
 
+def test_other_anchors_are_not_mistaken_for_a_class_count(tmp_path):
+    one_anchor = {"bbox_head.anchor_generator.base_sizes": [[(9, 9)]] * 3}
+    with pytest.raises(RuntimeError, match="another class count or shape"):
+        predict(reloaded(build_model(**one_anchor), build_model(), tmp_path))
+
+
 @pytest.mark.parametrize(
     "options", [{}, dict(name=STOCK, type="WLUDetector")], ids=["gaussian", "stock"]
 )

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from mmdet.structures.bbox import HorizontalBoxes
+from PIL import Image
 
 from wlu_mmdet import WLURunner
 from wlu_mmdet.cli import main
@@ -139,3 +140,14 @@ def test_a_crop_finds_a_lone_object():
         ((x1, y1, x2, y2),) = cropped["gt_bboxes"].tensor.int().tolist()
         assert cropped["img"].shape == (128, 256, 3)
         assert cropped["img"][y1:y2, x1:x2].sum() == 300
+
+
+def test_a_test_split_that_roboflow_names_but_did_not_export(tmp_path):
+    for split in ("train", "valid"):
+        for kind in ("images", "labels"):
+            (tmp_path / split / kind).mkdir(parents=True)
+        Image.new("RGB", (64, 64)).save(tmp_path / split / "images" / f"{split}.jpg")
+        (tmp_path / split / "labels" / f"{split}.txt").write_text("0 .5 .5 .4 .4")
+    settings = "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [cat]"
+    (tmp_path / "data.yaml").write_text(settings)
+    assert "`test` does not exist, and is left out" in init(tmp_path, tmp_path / "my.py")

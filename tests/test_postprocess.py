@@ -99,7 +99,7 @@ def test_fuses_before_it_clips():
     [
         (dict(nms=dict(type="MNMS", iou_threshold=45)), ValueError, "iou_threshold"),
         (dict(nms=dict(type="MNMS", iou=0.5)), TypeError, "iou"),
-        (dict(nms=dict(type="mnms")), KeyError, "mnms"),
+        (dict(nms=dict(type="mnms")), ValueError, "mnms.*MNMS"),
         (dict(rescore=dict(type="UncertaintyScore", delta=0)), ValueError, "delta"),
     ],
 )

@@ -128,3 +128,25 @@ def test_a_box_outside_the_image_does_not_shrink_the_picture():
     visualizer.set_image(np.zeros((60, 80, 3), np.uint8))
     visualizer.draw_bboxes(np.array([[-90.0, -90, 200, 200]]))
     assert not visualizer.get_image().any()
+
+
+@pytest.mark.parametrize("scale", [1 / 255, 257.0])
+def test_an_array_on_another_scale_is_refused(scale, demo_dir, scene):
+    with pytest.raises(ValueError, match=r"must span 0\.\.255"):
+        Predictor(demo_dir / "model.pth")(cv2.imread(str(scene)) * scale)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "options", "message"),
+    [
+        ("config.py", [], r"config\.py is not a checkpoint"),
+        ("", [], "is a folder"),
+        ("model.pth", ["--score-thr", "30"], r"must be in \[0, 1\]"),
+        ("model.pth", ["--config", "nothing.py"], "No such file"),
+        ("model.pth", ["--out", __file__], "is a file"),
+    ],
+)
+def test_usual_mistakes_get_one_line(checkpoint, options, message, demo_dir, scene, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        main(["predict", str(demo_dir / checkpoint), str(scene), "--out", str(tmp_path), *options])
+    assert not any(tmp_path.iterdir())

@@ -71,7 +71,7 @@ def test_only_steps_that_help_are_kept():
     box = dict(
         bboxes=torch.tensor([[0, 0, 10, 10]]), scores=torch.ones(1), edge_stds=torch.ones(1, 4)
     )
-    tuning = SimpleNamespace(mean_ap=mean_ap, likely_objects=lambda: box)
+    tuning = SimpleNamespace(mean_ap=mean_ap, likely_objects=lambda _: box)
     chosen = workflow.choose_steps(tuning, dict(nms=dict(type="nms", iou_threshold=0.6)), [])
     assert chosen == dict(
         nms=dict(type="MNMS", iou_threshold=0.6),

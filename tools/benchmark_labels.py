@@ -5,9 +5,11 @@ import json
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from mmdet.datasets import CocoDataset
@@ -58,9 +60,9 @@ def main() -> None:
     parser.add_argument("--points", type=int, default=28, help="in each box's polygon")
     args = parser.parse_args()
 
-    def in_new_process(*job: object) -> tuple[float, float]:
+    def in_new_process(job: Callable, *inputs: object) -> Any:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            return pool.submit(*job).result()
+            return pool.submit(job, *inputs).result()
 
     with tempfile.TemporaryDirectory() as folder:
         in_new_process(write_labels, Path(folder), args.boxes, args.points)

@@ -12,7 +12,7 @@ from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
 from .paths import config  # noqa: E402
 from .postprocess import MNMS, UncertaintyScore  # noqa: E402
 from .report.visualizer import WLUVisualizer  # noqa: E402
-from .workflows.predictor import Predictor  # noqa: E402
+from .workflows.predict import Predictor  # noqa: E402
 
 checkpoints.register_safe_loaders()
 

@@ -22,8 +22,7 @@ from .workflows.demo import demo
 from .workflows.export import export
 from .workflows.import_darknet import import_darknet
 from .workflows.init import init
-from .workflows.predict import predict
-from .workflows.predictor import Predictor
+from .workflows.predict import Predictor, predict
 from .workflows.upgrade import MAX_IMAGES, upgrade
 
 
@@ -46,7 +45,7 @@ def _import_darknet(args: argparse.Namespace) -> None:
 
 
 def _ablate(args: argparse.Namespace) -> None:
-    results = ablate(_config(args), args.out, args.checkpoint, args.seeds)
+    results = ablate(_config(args), args.out, args.checkpoint, args.seeds, args.overwrite)
     print(f"{accuracy_table(results).markdown()}\nReport: {args.out / 'report.html'}")
 
 
@@ -164,7 +163,7 @@ def _parser() -> argparse.ArgumentParser:
     verb = add_verb(_ablate, "measure what each part of the method is worth")
     _add_config(verb)
     verb.add_argument("checkpoint", type=Path, nargs="?", help="compare post-processing alone")
-    verb.add_argument("--out", type=Path, required=True, metavar="DIR", help="reuse it to resume")
+    _add_out(verb)
     verb.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="SEED")
 
     verb = add_verb(_export, "write one ONNX graph from images to detections")

@@ -30,3 +30,5 @@ def require_free(*paths: Path, overwrite: bool) -> None:
     for path in paths:
         if path.exists() and not overwrite:
             raise FileExistsError(f"{path} exists. Choose another --out, or add --overwrite.")
+        if file := next(filter(Path.is_file, path.parents), None):
+            raise NotADirectoryError(f"{file} is a file. Choose another --out.")

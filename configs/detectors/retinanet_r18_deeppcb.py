@@ -5,7 +5,7 @@ model = dict(
     type="RetinaNet",
     bbox_head=dict(
         type="RetinaHead",
-        norm_cfg=dict(type="BN"),
+        norm_cfg=dict(type="GN", num_groups=8),  # the levels share their layers
         anchor_generator=dict(type="AnchorGenerator", scales=[2.3], ratios=[1], strides=[8, 16]),
         loss_cls=dict(type="FocalLoss", use_sigmoid=True),
         loss_bbox=dict(type="L1Loss"),

@@ -10,7 +10,7 @@ import collections
 import os
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -61,10 +61,7 @@ class _AllowListUnpickler(pickle.Unpickler):
         }
         path = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if path not in allowed:
-            raise pickle.UnpicklingError(
-                f"Refused to load {path}, which could run code. "
-                "If you trust the file, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
-            )
+            raise pickle.UnpicklingError(f"Refused to load {path}, which could run code.")
         return allowed[path]
 
 
@@ -78,14 +75,28 @@ _ALLOW_LIST_PICKLE = types.SimpleNamespace(
 def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
     """Read a checkpoint that holds nothing but tensors, arrays and plain data."""
     path = Path(filename).expanduser()
-    if _HAS_SAFE_GLOBALS or os.getenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") == "1":
-        checkpoint = torch.load(path, map_location)
-    else:
-        checkpoint = torch.load(path, map_location, pickle_module=_ALLOW_LIST_PICKLE)
+    native = _HAS_SAFE_GLOBALS or os.getenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") == "1"
+    try:
+        checkpoint = torch.load(path, map_location, None if native else _ALLOW_LIST_PICKLE)
+    except IsADirectoryError:
+        raise IsADirectoryError(f"{path} is a folder. Name the .pth file in it.") from None
+    except OSError:
+        raise
+    except Exception as error:  # what a damaged pickle raises depends on its bytes
+        raise pickle.UnpicklingError(
+            f"{path} is not a checkpoint, is damaged, or holds objects that could run code. If it "
+            "is a whole checkpoint that you trust, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
+        ) from error
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("meta"), dict):
         # `Runner.resume` would execute this text. Only MMDetection 2 wrote it.
         checkpoint["meta"].pop("config", None)
     return checkpoint
+
+
+def stored_classes(checkpoint: Mapping[str, Any]) -> Sequence[str] | None:
+    """Find the class names where MMDetection 3 or 2 put them."""
+    meta = checkpoint.get("meta", {})
+    return meta.get("dataset_meta", {}).get("classes") or meta.get("CLASSES")
 
 
 def load_url(url: str, map_location: Any = "cpu") -> Any:

@@ -10,11 +10,13 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
 from mmengine.dist import is_distributed, master_only
 from mmengine.registry import RUNNERS  # the one that MMDetection's tools look in
-from mmengine.runner import IterBasedTrainLoop, Runner
+from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ..data.labels import require_same_order
 from ..files import replacing
+from .checkpoints import stored_classes
 from .hooks import FiniteLossHook, divergence
 
 
@@ -109,6 +111,15 @@ class WLURunner(Runner):
                 written = Config.fromfile(self.cfg.filename) if self.cfg.filename else {}
                 self._resume, self._load_from = False, written.get("load_from")
         super().load_or_resume()
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict:
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        # Training may start from any classes. Otherwise, the loop that is about to run is built.
+        for loop in (self._val_loop, self._test_loop):
+            if isinstance(loop, BaseLoop) and not isinstance(self._train_loop, BaseLoop):
+                metainfo = getattr(loop.dataloader.dataset, "metainfo", {})
+                require_same_order(stored_classes(checkpoint), metainfo.get("classes"))
+        return checkpoint
 
     def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
         super().resume(filename, *args, **kwargs)

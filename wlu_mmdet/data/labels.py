@@ -130,3 +130,15 @@ def match_classes(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
         raise LabelError(labels.source, "", cause)
     labels.notes += Counter({"classes of the config that the file lacks": len(lacking)})
     return places
+
+
+def require_same_order(trained: Sequence[str] | None, configured: Sequence[str] | None) -> None:
+    """Raise ``ValueError`` if a model would call a class by the name of another."""
+    trained, configured = tuple(trained or ()), tuple(configured or ())
+    known = set(map(name_key, trained))
+    for own, name in zip(trained, configured, strict=False):
+        if len(trained) == len(configured) and name_key(own) != name_key(name) in known:
+            raise ValueError(
+                f"The config has {name!r} where the checkpoint has {own!r}. "
+                f"Set metainfo.classes to the checkpoint's order: {trained}."
+            )

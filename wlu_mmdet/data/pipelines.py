@@ -1,5 +1,8 @@
 """Find things in a config's data settings."""
 
+import re
+from collections.abc import Sequence
+
 from mmengine.config import Config, ConfigDict
 
 
@@ -20,4 +23,8 @@ def inference_loader(cfg: Config) -> ConfigDict:
 def resizing_steps(cfg: Config) -> list[ConfigDict]:
     """Return the steps of the test pipeline between loading an image and packing it."""
     steps = innermost(inference_loader(cfg)).pipeline
-    return [s for s in steps if not s["type"].split(".")[-1].startswith(("Load", "Pack"))]
+    return [step for step in steps if not re.search(r"Load|\bPack", step["type"])]
+
+
+def configured_classes(cfg: Config) -> Sequence[str] | None:
+    return (innermost(inference_loader(cfg)).get("metainfo") or {}).get("classes")

@@ -1,5 +1,6 @@
 """Test-time augmentation that keeps the uncertainty."""
 
+import warnings
 from typing import Any
 
 from mmdet.models import DetTTAModel
@@ -37,7 +38,8 @@ class WLUTTAModel(DetTTAModel):
 
 def _unflipped(sample: DetDataSample) -> InstanceData:
     found = sample.pred_instances.clone()
-    found.pop("edge_intervals", None)
+    if found.pop("edge_intervals", None) is not None:
+        warnings.warn("No intervals: they were not calibrated for merged boxes.", stacklevel=1)
     if sample.get("flip"):
         found.bboxes = bbox_flip(found.bboxes, sample.ori_shape, sample.flip_direction)
         if "edge_stds" in found:

@@ -9,7 +9,8 @@ from mmdet.registry import TASK_UTILS
 from ..ops import box_sizes
 from .fields import Fields, Frames, best_first, every_row, finite, first_of_each, take, where
 from .intervals import Calibration, Coverage
-from .suppress import MNMS, NMS, SoftNMS
+from .rescore import Rescorer
+from .suppress import MNMS, NMS, SoftNMS, Suppressor
 
 _MMCV_NAMES = {"nms": NMS, "soft_nms": SoftNMS}
 _OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
@@ -25,11 +26,8 @@ class PostProcessor:
 
     def __init__(self, test_cfg: Mapping[str, Any], calibration: Calibration | None = None) -> None:
         rescore, nms = test_cfg.get("rescore"), test_cfg.get("nms")
-        self.rescore = TASK_UTILS.build(rescore) if rescore else None
-        self.suppress = None
-        if nms:
-            kind = nms.get("type", "nms")
-            self.suppress = TASK_UTILS.build({**nms, "type": _MMCV_NAMES.get(kind, kind)})
+        self.rescore = _build(rescore, Rescorer, {}) if rescore else None
+        self.suppress = _build({"type": "nms", **nms}, Suppressor, _MMCV_NAMES) if nms else None
         self.min_bbox_size = test_cfg.get("min_bbox_size", -1)
         self.final_score_thr = test_cfg.get("final_score_thr", 0)
         self.nms_pre = test_cfg.get("nms_pre", -1)
@@ -109,6 +107,15 @@ def without_steps_that_need(test_cfg: Mapping[str, Any], fields: Set[str]) -> di
         shared = test_cfg["nms"].keys() & {"iou_threshold", "class_agnostic"}
         kept["nms"] = {"type": "MNMS", **{key: test_cfg["nms"][key] for key in shared}}
     return kept
+
+
+def _build(settings: Mapping[str, Any], base: type, aliases: Mapping[str, type]) -> Any:
+    kind = aliases.get(settings["type"], settings["type"])
+    if isinstance(kind, str) and kind not in TASK_UTILS:
+        parts = TASK_UTILS.module_dict.items()
+        known = [name for name, part in parts if base in getattr(part, "__mro__", ())]
+        raise ValueError(f"test_cfg has the type {kind!r}. Choose from {[*aliases, *known]}.")
+    return TASK_UTILS.build({**settings, "type": kind})
 
 
 def _corrected(found: Fields) -> Fields:

@@ -21,15 +21,20 @@ class CalibrationResult:
     available: int
     boxes: int
     delta: float | None
+    on_validation_data: bool
 
     def __str__(self) -> str:
         sample = f"a sample of {self.images} of the " if self.images < self.available else "the "
         chosen = f"Chose delta = {self.delta:g}.\n" if self.delta else ""
+        caveat = (
+            "\nThese are the validation images, so check the coverage on others: here it holds by "
+            "construction."
+        )
         return (
             f"Used {sample}{self.available} images of {self.ann_file}.\n{chosen}"
             f"The intervals rest on {self.boxes} matched boxes. They hold for detections that "
             "match an object, on data like these."
-        )
+        ) + caveat * self.on_validation_data
 
 
 def calibrate(
@@ -48,7 +53,8 @@ def calibrate(
     cfg = plugin_config(cfg)
     test_cfg = cfg.model.test_cfg
     test_cfg.intervals = dict(vars(coverage))
-    images = labelled_images(cfg, "calib" if cfg.get("calib_dataloader") else "val")
+    split = "calib" if cfg.get("calib_dataloader") else "val"
+    images = labelled_images(cfg, split)
     require_unseen(cfg, images)
     model = load_detector(cfg, checkpoint)
     if model.variance_branch and not model.has_fitted_branch():
@@ -60,7 +66,7 @@ def calibrate(
     if (test_cfg.get("rescore") or {}).get("type") == "UncertaintyScore":
         # mAP is blind to a delta that sinks every score, but users' thresholds are not. So it
         # may halve the scores of a tenth of the likely objects at most.
-        products = tuning.likely_objects()["variances"].prod(dim=1)
+        products = tuning.likely_objects(test_cfg)["variances"].prod(dim=1)
         deltas = [delta for delta in DELTAS[::-1] if (products > delta).sum() <= len(products) / 10]
         # The mildest comes first, and so wins ties.
         options = [dict(test_cfg.rescore, delta=delta) for delta in deltas or [1.0]]
@@ -70,5 +76,5 @@ def calibrate(
     calibration = fit_calibration(tuning, held_out, test_cfg)
     model.certify(calibration, cfg)
     save_model(model, cfg, images.metainfo["classes"], out)
-    used = len(tuning) + len(held_out)
-    return CalibrationResult(images.ann_file, used, len(images), len(calibration.errors), delta)
+    counts = (len(tuning) + len(held_out), len(images), len(calibration.errors))
+    return CalibrationResult(images.ann_file, *counts, delta, on_validation_data=split == "val")

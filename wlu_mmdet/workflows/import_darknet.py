@@ -7,7 +7,7 @@ from mmdet.datasets import CocoDataset
 from mmdet.registry import MODELS
 from mmengine.config import Config
 
-from ..data.formats.files import read_lines
+from ..data.formats.reading import read_lines
 from ..models.darknet.cfg import Architecture, read_cfg
 from ..models.darknet.weights import load_weights
 from ..paths import config

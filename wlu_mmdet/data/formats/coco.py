@@ -100,5 +100,9 @@ def find_images(labels: Labels) -> Path:
         return sum((folder / image.name).is_file() for image in labels.images[:50])
 
     if labels.images and not found(best := max(folders, key=found)):
-        raise LabelError(labels.source, labels.images[0].name, "it is not nearby. Give --images.")
+        raise LabelError(
+            labels.source,
+            labels.images[0].name,
+            "no folder near the labels holds it. Give --images.",
+        )
     return best if labels.images else here

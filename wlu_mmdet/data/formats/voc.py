@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from ..images import IMAGE_SUFFIXES
 from ..labels import Box, LabelError, LabelledImage, Labels, checked_box
-from .files import files_in, read_lines
+from .reading import files_in, read_lines
 
 
 def recognises(source: Path) -> bool:

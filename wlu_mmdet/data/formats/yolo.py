@@ -9,7 +9,7 @@ import yaml
 
 from ..images import IMAGE_SUFFIXES
 from ..labels import Box, LabelError, LabelledImage, Labels, checked_box
-from .files import files_in, read_lines
+from .reading import files_in, read_lines
 
 _NAME_LISTS = ("classes.txt", "obj.names")
 
@@ -25,12 +25,23 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 def read_split(file: Path, split: str) -> Labels:
     """Read the images that a ``data.yaml`` lists under ``split``."""
+    return _read(file, _entries(file, split), file)
+
+
+def has_split(file: Path, split: str) -> bool:
+    try:
+        return bool(_entries(file, split))
+    except LabelError:
+        return False
+
+
+def _entries(file: Path, split: str) -> list[Path]:
     settings = read_settings(file)
     if not (entries := settings.get(split)):
         raise LabelError(file, "", f"it has no `{split}`.")
     roots = [file.parent / str(settings.get("path", "")), file.parent]
     entries = entries if isinstance(entries, list) else [entries]
-    return _read(file, [_locate(str(entry), roots, file) for entry in entries], file)
+    return [_locate(str(entry), roots, file) for entry in entries]
 
 
 def read(source: Path, folder: Path | None) -> Labels:
@@ -136,9 +147,7 @@ def _box(row: list[str], names: dict[int, str], pose: bool, file: Path, line: in
     except ValueError:
         raise LabelError(file, record, f"{' '.join(row)!r} is not all numbers.") from None
     if label not in names:
-        raise LabelError(
-            file, record, f"class {row[0]} has no name. There are {len(names)}, from 0."
-        )
+        raise LabelError(file, record, f"class {row[0]} has no name in the list of classes.")
     if len(values) < 4 or len(values) % 2:
         raise LabelError(
             file, record, f"it has {len(row)} numbers, not a class and a box or polygon."

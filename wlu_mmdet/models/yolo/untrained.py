@@ -22,7 +22,7 @@ def _mark_unfilled(head: YOLOV3Head, state_dict: dict[str, Tensor], prefix: str,
     if stored is None:  # not a checkpoint of a head: leave ours as it is
         return
     head.known_trained = False
-    head.checkpoint_classes = len(stored) // head.num_base_priors - 5
+    head.checkpoint_outputs = len(stored)
     for name, weight in head.named_parameters():
         if name.startswith(("convs_pred.", "convs_variance.")) and name.endswith(".weight"):
             stored = state_dict.get(prefix + name)
@@ -40,11 +40,12 @@ def require_trained(head: YOLOV3Head) -> None:
     if getattr(head, "known_trained", False):  # looking at the weights waits for a GPU
         return
     if _all_marked(head.convs_pred):
-        stored = getattr(head, "checkpoint_classes", head.num_classes)
+        shapes, own = head.num_base_priors, head.num_base_priors * head.num_attrib
+        stored = getattr(head, "checkpoint_outputs", own)
         cause = (
-            f"the checkpoint has {stored} classes, but the config has num_classes="
+            f"the checkpoint has {stored // shapes - 5} classes, but the config has num_classes="
             f"{head.num_classes}"
-            if stored != head.num_classes
+            if stored != own and stored % shapes == 0 and stored > 5 * shapes
             else "the weights come from a head with another class count or shape"
         )
         raise RuntimeError(

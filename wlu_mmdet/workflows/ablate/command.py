@@ -14,7 +14,7 @@ from mmengine.structures import InstanceData
 from PIL import Image
 
 from ...data.images import read_image
-from ...files import write_text
+from ...files import require_free, write_text
 from ...postprocess import PostProcessor
 from ...report.ablation import html_page, markdown
 from ...report.drawing import draw_detections
@@ -31,12 +31,21 @@ from .trials import Trial, Trials
 
 
 def ablate(
-    cfg: Config, out: Path, checkpoint: Path | None = None, seeds: Sequence[int] = (0, 1, 2)
+    cfg: Config,
+    out: Path,
+    checkpoint: Path | None = None,
+    seeds: Sequence[int] = (0, 1, 2),
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write ``results.json``, ``results.md`` and ``report.html`` into ``out``; return the first.
 
     All rows are measured on ``test_dataloader``. With a ``checkpoint``, nothing is trained.
+    Only a run of the same config file and checkpoint replaces a report unasked.
     """
+    source = [str(Path(file).resolve()) for file in (cfg.filename, checkpoint) if file]
+    stored = out / "results.json"
+    resumes = stored.exists() and json.loads(stored.read_bytes()).get("source") == source
+    require_free(stored, out / "results.md", out / "report.html", overwrite=overwrite or resumes)
     images = labelled_images(cfg, "test")
     out.mkdir(parents=True, exist_ok=True)
     if checkpoint:
@@ -55,6 +64,7 @@ def ablate(
         strict=True,
     )
     results = dict(
+        source=source,
         intervals=_interval_quality(shown),
         data=Path(images.ann_file).name,
         images=len(images),
@@ -72,7 +82,7 @@ def ablate(
         else [],
     )
     results = json.loads(json.dumps(results), parse_constant=lambda _: None)  # JSON has no NaN
-    write_text(out / "results.json", json.dumps(results, indent=1))
+    write_text(stored, json.dumps(results, indent=1))
     write_text(out / "results.md", markdown(results))
     write_text(out / "report.html", html_page(results, _example(shown, images)))
     return results

@@ -97,7 +97,7 @@ def costs(variants: Sequence[Variant], images: BaseDataset) -> list[dict[str, An
     rows, jobs = [], []
     for variant in variants:
         model = variant.trials[0].model()
-        model.test_cfg = variant.test_cfg
+        model.test_cfg, model.certificate = variant.test_cfg, None  # no row pays for intervals
         with FlopCounterMode(display=False) as counter:
             model.test_step(batches[0])
         parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import torch
 from mmengine.config import Config
-from mmengine.device import get_device
 from tqdm import tqdm
 
 from ...data.images import read_image
 from ..common.configs import load_config
 from ..common.datasets import labelled_images
+from ..common.models import usable_device
 from ..common.timing import hardware
 from ..demo import demo
-from ..predictor import Predictor
+from ..predict import Predictor
 from . import postprocessing, training, whole_models
 from .comparison import Comparison
 
@@ -36,9 +35,7 @@ def benchmark(
     Post-processing is timed on the model's outputs for its first test images. Without a model,
     the demo's is trained for that.
     """
-    where = torch.device(device or get_device())
-    if where.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("torch sees no CUDA device here.")
+    where = usable_device(device)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if cfg is None or checkpoint is None:

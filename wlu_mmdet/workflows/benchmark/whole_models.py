@@ -23,7 +23,7 @@ from ..common.timing import median_seconds
 from ..common.training import quietly
 from ..export import export
 from ..export.runtime import detect, open_session
-from ..predictor import Predictor
+from ..predict import Predictor
 from .comparison import Comparison
 
 _YOLOV3 = "yolo/yolov3_d53_8xb8-ms-416-273e_coco.py"

@@ -23,8 +23,12 @@ def labelled_images(cfg: Config, split: str) -> BaseDataset:
         raise ValueError(f"{split}_dataloader joins several datasets. Name one of them here.")
     settings = copy.deepcopy(innermost(loader))
     settings.pipeline = innermost(inference_loader(cfg)).pipeline
-    with quietly():
-        dataset = DATASETS.build(settings)
+    try:
+        with quietly():
+            dataset = DATASETS.build(settings)
+    except FileNotFoundError as error:
+        hint = f"Point {split}_dataloader.dataset at your data, in the config or by --cfg-options."
+        raise FileNotFoundError(f"{error}. {hint}") from error
     if not len(dataset):
         raise ValueError(f"{dataset.ann_file} has no usable images.")
     return dataset

@@ -10,6 +10,9 @@ from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
 from mmengine.runner import CheckpointLoader
 
+from ...compat.checkpoints import stored_classes
+from ...data.labels import require_same_order
+from ...data.pipelines import configured_classes
 from ...files import replacing, require_free, write_text
 from ...models import WLUDetector
 from .configs import config_text, copy_config
@@ -20,7 +23,7 @@ def plugin_config(cfg: Config) -> Config:
     """Copy a config, and make it use ``WLUDetector`` and ``WLURunner``."""
     cfg = copy_config(cfg)
     if "roi_head" in cfg.model or "bbox_head" not in cfg.model:
-        raise ValueError(f"{cfg.model.type} is not supported: it is not a one-stage detector.")
+        raise ValueError("This model is not supported: it is not a one-stage detector.")
     cfg.model.type = "WLUDetector"
     cfg.setdefault("runner_type", "WLURunner")
     imports = cfg.get("custom_imports", {}).get("imports", [])
@@ -31,7 +34,9 @@ def plugin_config(cfg: Config) -> Config:
 
 def load_detector(cfg: Config, checkpoint: str | Path, device: str | None = None) -> WLUDetector:
     """Build the config's model as a ``WLUDetector``, ready to predict."""
-    return build_detector(cfg, read_checkpoint(checkpoint), device)
+    stored = read_checkpoint(checkpoint)
+    require_same_order(stored_classes(stored), configured_classes(cfg))
+    return build_detector(cfg, stored, device)
 
 
 def read_checkpoint(path: str | Path) -> dict:
@@ -56,7 +61,15 @@ def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDete
             )
     model.load_state_dict(state, strict=False)
     model.cfg = cfg
-    return model.to(device or get_device(), memory_format=torch.channels_last).eval()
+    return model.to(usable_device(device), memory_format=torch.channels_last).eval()
+
+
+def usable_device(name: str | None) -> torch.device:
+    """Return the named device, or else the best one."""
+    device = torch.device(name or get_device())
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("torch sees no CUDA device here.")
+    return device
 
 
 def require_free_model(out: Path, overwrite: bool) -> None:

@@ -45,10 +45,11 @@ class Outputs:
             self.overrides,
         )
 
-    def likely_objects(self) -> Fields:
-        """Return the best candidates, as many of them as there are objects."""
-        order = self.candidates["scores"].argsort(descending=True)
-        return take(self.candidates, order[: len(self.objects["labels"])])
+    def likely_objects(self, test_cfg: Mapping[str, Any]) -> Fields:
+        """Return the best detections before any rescoring, as many as there are objects."""
+        postprocess = PostProcessor({**test_cfg, **self.overrides, "rescore": None})
+        found = postprocess(self.candidates, self.frames)
+        return take(found, found["scores"].argsort(descending=True)[: len(self.objects["labels"])])
 
     def detect(self, test_cfg: Mapping[str, Any], calibration: Calibration | None = None) -> Table:
         postprocess = PostProcessor({**test_cfg, **self.overrides}, calibration)

@@ -13,7 +13,7 @@ import torch
 
 from ...data.pipelines import resizing_steps
 from ...files import replacing, require_free
-from ..predictor import Predictor
+from ..predict import Predictor
 from .check import check, clutter
 from .graph import THRESHOLDS, WholeModel
 from .operators import ExportableOps

@@ -7,6 +7,7 @@ import jinja2
 import numpy as np
 import torch
 
+from ...data.formats import yolo
 from ...data.labels import LabelError, match_classes, name_key
 from ...files import require_free, write_text
 from ...report.tables import Table
@@ -36,12 +37,16 @@ def init(
     if val:
         found = find_splits(val)
         sources["val"] = found.get("val", found["train"])
+    notes = []
+    if (test := sources.get("test")) and test.split and not yolo.has_split(test.path, test.split):
+        del sources["test"]  # Roboflow names one even if it exports none
+        notes.append(f"{test.path}: its `{test.split}` does not exist, and is left out.")
     splits: dict[str, Split] = {
         name: open_split(sources[name], images)
         for name in ("train", "val", "test")
         if name in sources
     }
-    notes = [
+    notes += [
         f"{s.source.path}: {n} {note}."
         for s in splits.values()
         for note, n in s.labels.notes.items()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...data.formats import yolo
-from ...data.formats.files import files_in
+from ...data.formats.reading import files_in
 from ...data.labels import LabelError
 
 _SPLITS = dict(

@@ -1,5 +1,6 @@
-"""``wlu predict``: detections and pictures for images, folders and video."""
+"""From images to detections: ``Predictor`` in Python, and ``wlu predict`` on files."""
 
 from .command import predict
+from .predictor import Predictor
 
-__all__ = ["predict"]
+__all__ = ["Predictor", "predict"]

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from ...data.images import read_image
 from ...files import replacing, require_free, write_text
 from ...report.drawing import draw_detections, grid
-from ..predictor import Predictor
 from .inputs import Video, find_inputs, is_video
+from .predictor import Predictor
 
 FORMAT_VERSION = 1
 _CANDIDATE_SCORE = 0.05
@@ -36,6 +36,8 @@ def predict(
 
     A file that cannot be read is listed under ``failed``, and the others are done.
     """
+    if not 0 <= score_thr <= 1:
+        raise ValueError(f"The score threshold must be in [0, 1], not {score_thr:g}.")
     require_free(out / "predictions.json", out / "pictures", overwrite=overwrite)
     names = find_inputs(paths, skip=out / "pictures")
     job = _Job(predictor, score_thr, candidates)

@@ -31,7 +31,7 @@ def choose_steps(tuning: Outputs, test_cfg: dict[str, Any], notes: list[str]) ->
         nearby = [round(min(max(own + step, 0), 1), 3) for step in (-0.1, 0.05, 0.1)]
         attempt("Group size", "nms", *(dict(test_cfg["nms"], iou_threshold=t) for t in nearby))
     attempt("Edge correction", "correct_edges", True)
-    typical = relative_stds(tuning.likely_objects()).nanmedian().nan_to_num().item()
+    typical = relative_stds(tuning.likely_objects(test_cfg)).nanmedian().nan_to_num().item()
     rescore = dict(type="EdgeScore", neutral=round(typical, 3))
     attempt("Rescoring", "rescore", *(dict(rescore, strength=s) for s in (2, 4, 8, 16)))
     return test_cfg

@@ -12,13 +12,14 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
-from ..data.images import read_image
-from ..data.pipelines import inference_loader, innermost, resizing_steps
-from ..models.folding import fold_batch_norm
-from ..postprocess import Frames, by_image
-from .common.configs import copy_config, load_config
-from .common.models import build_detector, read_checkpoint
-from .common.stored_config import stored_config
+from ...compat.checkpoints import stored_classes
+from ...data.images import read_image
+from ...data.pipelines import configured_classes, resizing_steps
+from ...models.folding import fold_batch_norm
+from ...postprocess import Frames, by_image
+from ..common.configs import copy_config, load_config
+from ..common.models import build_detector, read_checkpoint
+from ..common.stored_config import stored_config
 
 Source = str | Path | np.ndarray
 
@@ -95,6 +96,8 @@ class Predictor:
         pixels = image if isinstance(image, np.ndarray) else read_image(image)
         if pixels.ndim != 3 or pixels.shape[2] != 3:
             raise ValueError(f"An array must be (H, W, 3) in BGR order, not {pixels.shape}.")
+        if pixels.dtype != np.uint8 and (0 < pixels.max() <= 1 or pixels.max() > 256):
+            raise ValueError(f"An array must span 0..255, but this one ends at {pixels.max():g}.")
         shape = pixels.shape[:2]
         return self._resize(dict(img=pixels, ori_shape=shape, img_shape=shape, scale_factor=(1, 1)))
 
@@ -116,13 +119,7 @@ class Predictor:
 
 
 def _class_names(checkpoint: Mapping[str, Any], cfg: Config, count: int) -> Sequence[str]:
-    meta = checkpoint.get("meta", {})
-    configured = innermost(inference_loader(cfg)).get("metainfo") or {}
-    for names in (
-        meta.get("dataset_meta", {}).get("classes"),
-        meta.get("CLASSES"),
-        configured.get("classes"),
-    ):
+    for names in (stored_classes(checkpoint), configured_classes(cfg)):
         if names and len(names) == count:
             return tuple(names)
     return tuple(f"class {label}" for label in range(count))
