@@ -6,6 +6,7 @@ import torch
 from helpers import ROOT, load_config, needs_cuda, scene_options
 from mmdet.registry import MODELS
 from mmengine.hooks import Hook
+from mmengine.optim import build_optim_wrapper
 
 import wlu_mmdet
 from wlu_mmdet import WLURunner
@@ -41,6 +42,8 @@ def test_an_unknown_name_lists_the_known():
 def test_every_model_builds_and_reads_labels_by_name(name):
     assert count_parameters(name) > 30_000
     cfg = load_config(name)
+    if "paramwise_cfg" in cfg.optim_wrapper:  # which is where an optimizer can fail to build
+        assert build_optim_wrapper(MODELS.build(cfg.model), cfg.optim_wrapper).param_groups
     for split in ("train", "val", "test"):
         assert innermost(cfg[f"{split}_dataloader"]).type == "WLUDataset"
     assert cfg.val_evaluator.type == cfg.test_evaluator.type == "WLUCocoMetric"

@@ -21,3 +21,4 @@ model = dict(
     ),
     test_cfg=dict(nms=dict(iou_threshold=0.65)),
 )
+optim_wrapper = dict(paramwise_cfg=dict(bypass_duplicate=True))  # the levels share convolutions
