@@ -10,6 +10,7 @@ from PIL import Image
 
 from wlu_mmdet import Predictor, WLUVisualizer
 from wlu_mmdet.cli import main
+from wlu_mmdet.data.images import read_image
 
 
 @pytest.fixture
@@ -150,3 +151,9 @@ def test_usual_mistakes_get_one_line(checkpoint, options, message, demo_dir, sce
     with pytest.raises(SystemExit, match=message):
         main(["predict", str(demo_dir / checkpoint), str(scene), "--out", str(tmp_path), *options])
     assert not any(tmp_path.iterdir())
+
+
+def test_a_jpeg_with_data_after_its_end_is_whole(scene, tmp_path):
+    Image.open(scene).save(tmp_path / "a.jpg")
+    (tmp_path / "b.jpg").write_bytes((tmp_path / "a.jpg").read_bytes() + b"a phone's video")
+    assert np.array_equal(read_image(tmp_path / "b.jpg"), read_image(tmp_path / "a.jpg"))

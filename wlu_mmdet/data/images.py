@@ -1,21 +1,15 @@
 """Read an image file as a viewer shows it."""
 
+import io
 from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 
 IMAGE_SUFFIXES = {
-    ".bmp",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
+    *(".bmp", ".jfif", ".jpeg", ".jpg", ".pgm"),
+    *(".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
 
 
@@ -31,7 +25,9 @@ def decode_image(data: bytes, path: str | Path) -> np.ndarray:
     """
     try:
         image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-    except cv2.error:  # empty, or past OpenCV's limit of 2^30 pixels
+        if data.startswith(b"\xff\xd8") and not data.endswith(b"\xff\xd9"):
+            Image.open(io.BytesIO(data)).load()  # OpenCV 4 fills a JPEG that is cut short with grey
+    except (cv2.error, OSError, Image.DecompressionBombError):  # also if empty, or too large
         image = None
     if image is None:
         raise ValueError(f"{path} is not an image, or is damaged.")
