@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 
 from ...compat.mmcv_ops import require_ops
 from ...ops import logits_to_variances
-from .maps import at_anchors, objectness_logits
+from .maps import at_anchors, objectness_and_anchors
 from .targets import LevelTargets, assign_targets
 
 
@@ -43,7 +43,7 @@ def _level_losses(
         return loss(*inputs, weight=weight, avg_factor=count if loss.reduction == "mean" else None)
 
     where = (head.num_base_priors, targets.images, targets.anchors)
-    positives = at_anchors(pred_map, *where)
+    objectness, positives = objectness_and_anchors(pred_map, *where)
     xy, wh, class_logits = positives[:, :2], positives[:, 2:4], positives[:, 5:]
     target_xy, target_wh = targets.coordinates.split(2, dim=1)
     if variance_map is None:
@@ -60,7 +60,6 @@ def _level_losses(
     classes = one_hot(targets.labels, head.num_classes) * (1.0 - smoothing)
     loss_cls = on_positives(head.loss_cls, class_logits, classes + smoothing / head.num_classes)
 
-    objectness = objectness_logits(pred_map, head.num_base_priors)
     is_object = torch.zeros_like(objectness)
     is_object[targets.images, targets.anchors] = 1
     loss_conf = head.loss_conf(objectness, is_object, weight=targets.counted.float())

@@ -1,5 +1,6 @@
 """Read single anchors out of a level's output without copying the rest of it."""
 
+import torch
 from torch import Tensor
 
 
@@ -19,3 +20,18 @@ def at_anchors(output_map: Tensor, num_shapes: int, images: Tensor, anchors: Ten
     cells, shapes = anchors // num_shapes, anchors % num_shapes
     by_shape = output_map.unflatten(1, (num_shapes, -1))
     return by_shape[images, shapes, :, cells // width, cells % width].float()
+
+
+def objectness_and_anchors(
+    pred_map: Tensor, num_shapes: int, images: Tensor, anchors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Give both of the above in one read: the gradient of each read is as large as the map."""
+    batch, channels, height, width = pred_map.shape
+    cells, attributes = height * width, channels // num_shapes
+    index = torch.arange(max(batch * num_shapes, cells, attributes), device=pred_map.device)
+    planes = index[: batch * num_shapes].view(batch, 1, num_shapes) * (attributes * cells)
+    firsts = (planes + index[:cells, None]).flatten(1)  # (B, anchors) in the flattened map
+    wanted = [firsts + 4 * cells, firsts[images, anchors, None] + index[:attributes] * cells]
+    values = pred_map.flatten().index_select(0, torch.cat([each.flatten() for each in wanted]))
+    objectness, rows = values.float().split([each.numel() for each in wanted])
+    return objectness.view_as(firsts), rows.view(-1, attributes)

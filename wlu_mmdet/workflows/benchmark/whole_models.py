@@ -44,7 +44,7 @@ def darknet53(image: np.ndarray, device: torch.device, scratch: Path) -> Iterato
     ours = Predictor(scratch / "darknet53.pth", cfg, str(device))
     jobs = (partial(ours, image), partial(inference_detector, stock, image))
     yield Comparison(
-        "Darknet-53, image to detections", *jobs, "inference_detector", 11, target=0.85
+        "Darknet-53, image to detections", *jobs, "inference_detector", 21, target=0.85
     )
 
 
@@ -85,8 +85,7 @@ def detectors(image: np.ndarray, device: torch.device) -> Iterator[dict[str, Any
 
 
 def _untrained(cfg: Config, device: torch.device) -> torch.nn.Module:
-    with quietly(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that there is no checkpoint
+    with quietly(), warnings.catch_warnings(record=True):  # that there is no checkpoint
         model = init_detector(copy_config(cfg), device=str(device), palette="coco")
         for part in ("neck", "bbox_head", "rpn_head", "roi_head"):  # a backbone's would download
             getattr(getattr(model, part, None), "init_weights", lambda: None)()

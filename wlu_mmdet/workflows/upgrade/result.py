@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,9 @@ def milliseconds(given: Config, upgraded: WLUDetector, images: BaseDataset) -> l
     before.load_state_dict(state, strict=False)
     models = (before.to(device, memory_format=torch.channels_last).eval(), upgraded)
     loaded = [pseudo_collate([images[row]]) for row in range(min(len(images), 8))]
-    jobs = [lambda model=model: [model.test_step(batch) for batch in loaded] for model in models]
-    return [1e3 * seconds / len(loaded) for seconds in median_seconds(jobs, device, rounds=9)]
+    jobs = [partial(model.test_step, batch) for batch in loaded for model in models]
+    seconds = np.reshape(median_seconds(jobs, device, rounds=9), (-1, len(models)))
+    return (1e3 * seconds.mean(axis=0)).tolist()
 
 
 def before_and_after(
