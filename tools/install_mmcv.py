@@ -44,7 +44,7 @@ def build_target() -> str:
 
 def build(folder: Path) -> None:
     """Compile the wheel. It appears in ``folder`` only when it is whole."""
-    print(f"Compiling mmcv into {folder}. This takes 10 to 20 CPU-minutes, once.", flush=True)
+    print(f"Compiling mmcv into {folder}, once: 15 CPU-minutes, or 60 with CUDA.", flush=True)
     flags = "-O2 -g0 -DNDEBUG"  # debug symbols cost a third of the compile time
     env = {
         "CFLAGS": flags,
