@@ -114,9 +114,11 @@ class WLURunner(Runner):
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict:
         checkpoint = super().load_checkpoint(*args, **kwargs)
-        # Training may start from any classes. Otherwise, the loop that is about to run is built.
+        # Only the loop that is about to run is built. Training may start from any classes.
+        if isinstance(self._train_loop, BaseLoop):
+            return checkpoint
         for loop in (self._val_loop, self._test_loop):
-            if isinstance(loop, BaseLoop) and not isinstance(self._train_loop, BaseLoop):
+            if isinstance(loop, BaseLoop):
                 metainfo = getattr(loop.dataloader.dataset, "metainfo", {})
                 require_same_order(stored_classes(checkpoint), metainfo.get("classes"))
         return checkpoint

@@ -8,8 +8,16 @@ import numpy as np
 from PIL import Image
 
 IMAGE_SUFFIXES = {
-    *(".bmp", ".jfif", ".jpeg", ".jpg", ".pgm"),
-    *(".png", ".ppm", ".tif", ".tiff", ".webp"),
+    ".bmp",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
 }
 
 

@@ -134,11 +134,12 @@ def match_classes(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
 
 def require_same_order(trained: Sequence[str] | None, configured: Sequence[str] | None) -> None:
     """Raise ``ValueError`` if a model would call a class by the name of another."""
-    trained, configured = tuple(trained or ()), tuple(configured or ())
+    if not trained or not configured or len(trained) != len(configured):
+        return
     known = set(map(name_key, trained))
-    for own, name in zip(trained, configured, strict=False):
-        if len(trained) == len(configured) and name_key(own) != name_key(name) in known:
+    for own, name in zip(trained, configured, strict=True):
+        if name_key(name) in known and name_key(name) != name_key(own):
             raise ValueError(
                 f"The config has {name!r} where the checkpoint has {own!r}. "
-                f"Set metainfo.classes to the checkpoint's order: {trained}."
+                f"Set metainfo.classes to the checkpoint's order: {tuple(trained)}."
             )

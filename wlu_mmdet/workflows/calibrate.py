@@ -26,15 +26,17 @@ class CalibrationResult:
     def __str__(self) -> str:
         sample = f"a sample of {self.images} of the " if self.images < self.available else "the "
         chosen = f"Chose delta = {self.delta:g}.\n" if self.delta else ""
-        caveat = (
-            "\nThese are the validation images, so check the coverage on others: here it holds by "
-            "construction."
-        )
-        return (
+        text = (
             f"Used {sample}{self.available} images of {self.ann_file}.\n{chosen}"
             f"The intervals rest on {self.boxes} matched boxes. They hold for detections that "
             "match an object, on data like these."
-        ) + caveat * self.on_validation_data
+        )
+        if self.on_validation_data:
+            text += (
+                "\nThese are the validation images, so check the coverage on others: here it holds "
+                "by construction."
+            )
+        return text
 
 
 def calibrate(

@@ -1,5 +1,7 @@
 """Read single anchors out of a level's output without copying the rest of it."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -28,10 +30,10 @@ def objectness_and_anchors(
     """Give both of the above in one read: the gradient of each read is as large as the map."""
     batch, channels, height, width = pred_map.shape
     cells, attributes = height * width, channels // num_shapes
-    index = torch.arange(max(batch * num_shapes, cells, attributes), device=pred_map.device)
-    planes = index[: batch * num_shapes].view(batch, 1, num_shapes) * (attributes * cells)
-    firsts = (planes + index[:cells, None]).flatten(1)  # (B, anchors) in the flattened map
-    wanted = [firsts + 4 * cells, firsts[images, anchors, None] + index[:attributes] * cells]
+    arange = partial(torch.arange, device=pred_map.device)
+    planes = arange(batch * num_shapes).view(batch, 1, num_shapes) * (attributes * cells)
+    firsts = (planes + arange(cells)[:, None]).flatten(1)  # (B, anchors) in the flattened map
+    wanted = [firsts + 4 * cells, firsts[images, anchors, None] + arange(attributes) * cells]
     values = pred_map.flatten().index_select(0, torch.cat([each.flatten() for each in wanted]))
     objectness, rows = values.float().split([each.numel() for each in wanted])
     return objectness.view_as(firsts), rows.view(-1, attributes)
