@@ -7,9 +7,12 @@ import torch
 from filelock import FileLock
 from helpers import ROOT, needs_cuda
 from mmengine.registry import init_default_scope
+from PIL import Image
 
 from wlu_mmdet.data.scenes import write_scenes
 from wlu_mmdet.workflows.demo import demo
+
+pytest.register_assert_rewrite("label_helpers")
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +57,10 @@ def demo_dir(tmp_path_factory):
             result = demo(folder)
             (folder / "result.json").write_text(json.dumps(vars(result), default=str))
     return folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A folder with the image that `label_helpers` describes."""
+    Image.new("RGB", (128, 96)).save(tmp_path / "a.jpg")
+    return tmp_path

@@ -1,0 +1,82 @@
+"""Evaluation reads labels as training does, and gives the stock numbers on clean files."""
+
+import json
+
+import numpy as np
+import pytest
+from label_helpers import (
+    BOXES,
+    as_sample,
+    dataset,
+    evaluate,
+    written,
+)
+from mmdet.datasets import CocoDataset
+from mmdet.evaluation import CocoMetric
+
+from wlu_mmdet import WLUCocoMetric, WLUDataset
+from wlu_mmdet.data.formats import read_labels
+
+
+def test_classwise_names_and_exported_ids(folder):
+    file = written(folder, lambda c: c["categories"].reverse())
+    classes = ("dog", "bird", "cat")
+    samples = [as_sample(dataset(file).get_data_info(0), [BOXES[0], BOXES[0], BOXES[0]], [2, 0, 1])]
+    metric = WLUCocoMetric(str(file), classwise=True, outfile_prefix=str(folder / "out"))
+    metrics = evaluate(metric, samples, classes)
+    assert next(iter(metrics)) == "coco/bbox_mAP"
+    assert (metrics["coco/cat_precision"], metrics["coco/dog_precision"]) == (1, 0)
+    exported = json.loads((folder / "out.bbox.json").read_text())
+    assert [(r["image_id"], r["category_id"]) for r in exported] == [(1, 5), (1, 9)]
+
+
+def assert_equals_stock(file, images, classes):
+    options = dict(metainfo=dict(classes=classes), data_prefix=dict(img=str(images)))
+    options["filter_cfg"] = dict(filter_empty_gt=True, min_size=32)
+    ours, stock = WLUDataset(str(file), **options), CocoDataset(str(file), **options)
+    rng, samples = np.random.default_rng(0), []
+    assert len(ours) == len(stock)
+    for row in range(len(stock)):
+        info = ours.get_data_info(row)
+        for instance in info["instances"]:
+            del instance["area"]
+        assert info == stock.get_data_info(row)
+        boxes = np.array([each["bbox"] for each in info["instances"]]).reshape(-1, 4)
+        labels = [each["bbox_label"] for each in info["instances"]]
+        scores = rng.integers(1, 9, len(labels)) / 10
+        samples.append(as_sample(info, boxes + rng.normal(0, 2, boxes.shape), labels, scores))
+    expected = evaluate(CocoMetric(str(file), classwise=True), samples, classes)
+    np.testing.assert_equal(
+        evaluate(WLUCocoMetric(str(file), classwise=True), samples, classes), expected
+    )
+    assert 0.1 < expected["coco/bbox_mAP"] < 0.9
+
+
+def test_clean_files_give_the_stock_numbers(scenes):
+    assert_equals_stock(scenes / "train.json", scenes, ("warm", "cool"))
+
+
+def test_real_files_give_the_stock_numbers(real_data):
+    coco = real_data("coco_mini")
+    assert_equals_stock(coco / "val.json", coco / "val", CocoDataset.METAINFO["classes"])
+
+
+@pytest.mark.parametrize(
+    ("predicted", "truth"),
+    [
+        ("roboflow_chess/_annotations.coco.json",) * 2,
+        ("cvat/instances_default.json", "cvat/instances_v2.json"),
+        ("cvat/instances_v2.json", "cvat/instances_default.json"),
+    ],
+)
+def test_real_exports_score_1_for_their_own_boxes(predicted, truth, real_data):
+    predicted, truth = (real_data("exports") / name for name in (predicted, truth))
+    classes = tuple(sorted(read_labels(predicted).class_counts()))
+    data = dataset(predicted, classes, test_mode=True)
+    samples = [
+        as_sample(
+            info, *([each[key] for each in info["instances"]] for key in ("bbox", "bbox_label"))
+        )
+        for info in map(data.get_data_info, range(len(data)))
+    ]
+    assert evaluate(WLUCocoMetric(str(truth)), samples, classes)["coco/bbox_mAP"] == 1

@@ -1,0 +1,90 @@
+"""Pascal VOC and YOLO labels give the clean result, or one clear error."""
+
+import shutil
+
+import numpy as np
+import pytest
+from label_helpers import BOXES, CLASSES, assert_clean, dataset
+
+from wlu_mmdet.data.labels import LabelError
+
+
+def voc_file(corners, extra=""):
+    objects = "".join(
+        f"<object><name>{name}</name><part><name>paw</name><bndbox/></part><bndbox>"
+        + "".join(
+            f"<{k}>{v}</{k}>" for k, v in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True)
+        )
+        + "</bndbox></object>"
+        for name, box in zip(CLASSES, corners, strict=True)
+    )
+    return f"<annotation>{extra}{objects}</annotation>"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        voc_file(
+            np.add(BOXES, 1),
+            "<filename>a.jpg</filename><size><width>128</width><height>96</height></size>",
+        ),
+        voc_file(np.add(BOXES, 0.0), r"<filename>C:\before\renaming.png</filename>"),
+        "\ufeff" + voc_file(np.add(BOXES, 1), "<size><width>0</width><height>0</height></size>"),
+    ],
+    ids=["from 1", "fractions from 0", "no size"],
+)
+def test_voc(text, folder):
+    (folder / "a.xml").write_text(text, encoding="utf-8")
+    assert_clean(folder, images=folder)
+
+
+YOLO_BOXES = "0 0.1953125 0.2083333 0.234375 0.2083333\r\n1 0.625 0.625 0.3125 0.4166667\r\n\r\n"
+YOLO_POLYGON = YOLO_BOXES.split("\n")[0] + "\n1 .46875 .4166667 .78125 .5 .6 .8333333"
+
+
+@pytest.mark.parametrize(
+    ("settings", "images", "text"),
+    [
+        (
+            "path: ../elsewhere\ntrain: images/train\nnames:\n  0: cat\n  1: dog",
+            "images/train",
+            YOLO_BOXES,
+        ),
+        ("train: ../train/images\nnc: 2\nnames: ['cat', 'dog']", "train/images", YOLO_POLYGON),
+        (
+            "train: train.txt\npath: .\nnames: {1: dog, 0: cat}",
+            "images/train",
+            "\ufeff" + YOLO_BOXES,
+        ),
+    ],
+    ids=["Ultralytics", "Roboflow", "CVAT"],
+)
+def test_yolo(settings, images, text, folder):
+    images, texts = folder / images, folder / images.replace("images", "labels")
+    images.mkdir(parents=True), texts.mkdir(parents=True)
+    shutil.move(folder / "a.jpg", images / "a.JPG")
+    (texts / "a.txt").write_text(text, encoding="utf-8")
+    (folder / "data.yaml").write_text(settings)
+    (folder / "train.txt").write_text("data/images/train/a.JPG\n")
+    assert_clean(folder / "data.yaml", split="train")
+    for source in (texts, images):
+        assert_clean(source, images=images)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "2 .5 .5 .1 .1", "a.txt, line 1: class 2 has no name"),
+        ("a.txt", "\n0 25 20 30 20", "line 2: .* shares of the image's size"),
+        ("a.txt", "0 0,5 0,5 0,1 0,1", "not all numbers"),
+        ("a.txt", "0 .5 .5 .1 .1 .93", "has 6 numbers"),
+        ("b.txt", "0 .5 .5 .1 .1", "b.txt: its image is missing"),
+        ("a.xml", "<annotation><object>", "a.xml: it cannot be read as XML"),
+        ("a.xml", voc_file([[40, 10, 10, 30]] * 2), "a.xml, object 1: .* negative size"),
+    ],
+)
+def test_broken_voc_and_yolo_files_are_named(name, text, message, folder):
+    (folder / "data.yaml").write_text("names: [no, 010]")
+    (folder / name).write_text(text)
+    with pytest.raises(LabelError, match=message):
+        dataset(folder, ("no", "010"), folder)
