@@ -4,71 +4,123 @@ The wheel is built once per torch, Python and set of GPUs, and kept under
 ``$WLU_CACHE`` (default ``~/.cache/wlu_mmdet``). pip's own cache cannot do this
 job, because it ignores which torch a wheel was compiled against.
 
-CUDA ops are built where torch sees a GPU, or with ``FORCE_CUDA=1``.
+CUDA ops are built where torch sees a GPU and nvcc is installed, or with ``FORCE_CUDA=1``.
 """
 
 # This script mends broken installs, so it imports neither mmcv nor wlu_mmdet.
 import os
+import re
+import shlex
 import subprocess
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import torch
+from torch.utils.cpp_extension import (
+    CUDA_HOME,
+    check_compiler_is_gcc,
+    get_cxx_compiler,
+    include_paths,
+)
 
 MMCV = "mmcv==2.1.0"  # the newest that MMDetection 3.3 accepts
 BUILD_TOOLS = ("setuptools<80", "wheel", "ninja", "psutil")
+FLAGS = ("-O2", "-g0", "-DNDEBUG")  # debug symbols cost a third of the compile time
+NVCC = "nvcc.exe" if sys.platform == "win32" else "nvcc"
+PIP = (sys.executable, "-m", "pip")
 
 
-def pip(*args: str | Path, env: dict[str, str] | None = None) -> None:
-    subprocess.run([sys.executable, "-m", "pip", *args], check=True, env=env)
+def pip(*args: str | Path) -> None:
+    subprocess.run([*PIP, *args], check=True)
 
 
 def build_target() -> str:
     """Name the devices that mmcv's build will compile for."""
-    if not torch.cuda.is_available() and os.getenv("FORCE_CUDA") != "1":
+    forced = os.getenv("FORCE_CUDA") == "1"
+    if not torch.cuda.is_available() and not forced:
         return "cpu"
-
-    from torch.utils.cpp_extension import CUDA_HOME
-
-    if torch.version.cuda is None or CUDA_HOME is None:
-        sys.exit(
+    if torch.version.cuda is None or not Path(CUDA_HOME or "", "bin", NVCC).is_file():
+        missing = (
             "mmcv's CUDA ops need a CUDA build of torch and the matching nvcc. "
             f"Found torch {torch.__version__} and CUDA_HOME={CUDA_HOME}."
         )
+        if forced:
+            sys.exit(missing)
+        print(
+            f"{missing}\nBuilding for the CPU: networks will run on the GPU, and NMS on the CPU. "
+            "For the CUDA ops, install the CUDA toolkit and run this script again.",
+            flush=True,
+        )
+        return "cpu"
     gpus = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
     listed = os.getenv("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     return "-".join(["cuda", *(listed or (f"{a}.{b}" for a, b in sorted(gpus)))])
 
 
-def build(folder: Path) -> None:
+def precompiled_header(scratch: Path) -> list[str]:
+    """Return flags with which torch's header is parsed once, not once for each of 90 files.
+
+    Only GCC gets them: where a precompiled header does not fit, it reads the plain one.
+    """
+    compiler = get_cxx_compiler()
+    if not check_compiler_is_gcc(compiler):
+        return []
+    header = scratch / "torch_types.h"
+    header.write_text("#include <torch/types.h>\n")
+    abi = [] if torch.compiled_with_cxx11_abi() else ["-D_GLIBCXX_USE_CXX11_ABI=0"]
+    includes = [f"-I{path}" for path in include_paths()]
+    command = [compiler, "-x", "c++-header", "-std=c++17", "-fPIC", *FLAGS, *abi, *includes]
+    failed = subprocess.run([*command, header], capture_output=True).returncode
+    return [] if failed else ["-include", str(header)]
+
+
+def compile_wheel(out: Path, env: dict[str, str]) -> None:
+    """Show ninja's count of finished files, and the rest of the log only on failure."""
+    options = ["--verbose", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+    command = [*PIP, "wheel", *options, "--no-binary=mmcv", "--wheel-dir", str(out), MMCV]
+    log = []
+    with subprocess.Popen(command, env=env, stdout=PIPE, stderr=STDOUT, errors="replace") as run:
+        for line in run.stdout or ():
+            log.append(line)
+            if count := re.match(r"\s*\[(\d+)/(\d+)]", line):
+                print(f"\rCompiled {count[1]} of {count[2]} files", end="", flush=True)
+    print()
+    if run.returncode:
+        sys.exit("".join(log))
+
+
+def build(folder: Path, target: str) -> None:
     """Compile the wheel. It appears in ``folder`` only when it is whole."""
-    print(f"Compiling mmcv into {folder}, once: 15 CPU-minutes, or 60 with CUDA.", flush=True)
-    flags = "-O2 -g0 -DNDEBUG"  # debug symbols cost a third of the compile time
-    env = {
-        "CFLAGS": flags,
-        "CXXFLAGS": flags,
-        "MAX_JOBS": str(min(os.cpu_count() or 1, 8)),  # each job takes up to 2 GB
-        **os.environ,
-        # Lets the build find ninja in an environment that is not activated.
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
-    }
+    print(f"Compiling mmcv into {folder}, once.", flush=True)
     pip("install", *BUILD_TOOLS)
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        options = ["--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-binary=mmcv"]
-        pip("wheel", *options, "--wheel-dir", scratch, MMCV, env=env)
-        (wheel,) = Path(scratch).glob("*.whl")
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch = Path(name).resolve()
+        flags = shlex.join([*FLAGS, *precompiled_header(scratch)])
+        env = {
+            "CFLAGS": flags,
+            "CXXFLAGS": flags,
+            "MAX_JOBS": str(min(os.cpu_count() or 1, 8)),  # each job takes up to 2 GB
+            **os.environ,
+            # Lets the build find ninja in an environment that is not activated.
+            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+        }
+        if target == "cpu":
+            env["CUDA_VISIBLE_DEVICES"] = "-1"  # mmcv asks for nvcc wherever it sees a GPU
+        compile_wheel(scratch, env)
+        (wheel,) = scratch.glob("*.whl")
         wheel.replace(folder / wheel.name)
 
 
 def main() -> None:
     cache = Path(os.getenv("WLU_CACHE", Path.home() / ".cache" / "wlu_mmdet"))
-    abi = sysconfig.get_config_var("SOABI")
-    folder = cache / f"torch-{torch.__version__}-{abi}-{build_target()}"
+    abi, target = sysconfig.get_config_var("SOABI"), build_target()
+    folder = cache / f"torch-{torch.__version__}-{abi}-{target}"
     if not any(folder.glob("*.whl")):
-        build(folder)
+        build(folder, target)
     (wheel,) = folder.glob("*.whl")
     pip("uninstall", "--yes", "--quiet", "mmcv", "mmcv-lite")  # both provide `import mmcv`
     pip("install", wheel)
