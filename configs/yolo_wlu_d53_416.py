@@ -1,5 +1,4 @@
 # YOLO-wLU as the paper trains it: Darknet-53 on COCO, tested at 416 px.
-# The paper's batch of 64 is 8 GPUs x 8 images. On fewer GPUs, see docs/training.md.
 _base_ = "mmdet::yolo/yolov3_d53_8xb8-ms-416-273e_coco.py"
 
 custom_imports = dict(imports=["wlu_mmdet"])
@@ -18,9 +17,8 @@ model = dict(
     ),
     bbox_head=dict(
         type="GaussianYOLOV3Head",
-        # The paper gives no weights. These are the stock head's.
-        loss_xy=dict(_delete_=True, type="NLLTanhLoss", loss_weight=2.0, reduction="sum"),
-        loss_wh=dict(_delete_=True, type="NLLTanhLoss", loss_weight=2.0, reduction="sum"),
+        loss_xy=dict(_delete_=True, type="NLLTanhLoss", loss_weight=1.0, reduction="sum"),
+        loss_wh=dict(_delete_=True, type="NLLTanhLoss", loss_weight=1.0, reduction="sum"),
     ),
     test_cfg=dict(
         rescore=dict(type="UncertaintyScore", delta=1e-5),
@@ -38,8 +36,10 @@ train_pipeline = [
     dict(type="Pad", size=(608, 608)),
     dict(type="PackDetInputs"),
 ]
+# The paper's batch, on any number of devices. Set a batch_size to take that many on each instead.
+total_batch = dict(size=64, per_pass=8)
 train_dataloader = dict(
-    batch_size=8,
+    batch_size=None,
     sampler=dict(type="InfiniteSampler"),
     batch_sampler=None,
     dataset=dict(type="WLUDataset", pipeline=train_pipeline),

@@ -7,8 +7,8 @@ runner_type = "WLURunner"
 model = dict(
     bbox_head=dict(
         type="GaussianYOLOV3Head",
-        loss_xy=dict(_delete_=True, type="NLLTanhLoss", loss_weight=2.0),
-        loss_wh=dict(_delete_=True, type="NLLTanhLoss", loss_weight=2.0),
+        loss_xy=dict(_delete_=True, type="NLLTanhLoss"),
+        loss_wh=dict(_delete_=True, type="NLLTanhLoss"),
     ),
     test_cfg=dict(
         rescore=dict(type="UncertaintyScore", delta=1e-5),

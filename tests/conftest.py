@@ -52,6 +52,7 @@ def demo_dir(tmp_path_factory):
     """What `wlu demo` writes: a trained, calibrated model and its data. Workers share one."""
     shared = tmp_path_factory.getbasetemp()
     folder = (shared.parent if os.getenv("PYTEST_XDIST_WORKER") else shared) / "demo"
+    folder = Path(os.getenv("WLU_DEMO") or folder)  # to keep it from one run to the next
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             result = demo(folder)

@@ -11,6 +11,7 @@ from mmdet.apis import inference_detector, init_detector
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine.config import Config
+from mmengine.hooks import Hook
 from mmengine.structures import InstanceData
 
 import wlu_mmdet
@@ -114,3 +115,26 @@ def run(*args, cwd, python=sys.executable, succeeds=True, **env):
     )
     assert (done.returncode == 0) == succeeds, done.stdout[-4000:]
     return done.stdout
+
+
+class Recorder(Hook):
+    def __init__(self):
+        self.shapes, self.losses, self.images = [], [], []
+
+    def before_train(self, runner):
+        runner.model.backbone.register_forward_pre_hook(self.record_shape)
+
+    def record_shape(self, module, inputs):
+        if module.training:
+            self.shapes.append(tuple(inputs[0].shape[-2:]))
+
+    def after_train_iter(self, runner, batch_idx, data_batch, outputs):
+        self.losses.append(outputs["loss"].item())
+        self.images += [sample.img_id for sample in data_batch["data_samples"]]
+
+
+def recorded_training(cfg):
+    runner, recorder = wlu_mmdet.WLURunner.from_cfg(cfg), Recorder()
+    runner.register_hook(recorder)
+    runner.train()
+    return runner, recorder

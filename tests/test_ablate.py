@@ -42,8 +42,8 @@ def test_each_model_is_trained_once_and_an_interrupted_run_resumes(cfg, tmp_path
         ("MSELoss-weight2-seed0", False),
         ("MSELoss-weight2-seed1", False),
         ("MSELoss-weight2-seed1", True),
-        ("NLLTanhLoss-weight2-seed0", False),
-        ("NLLTanhLoss-weight2-seed1", False),
+        ("NLLTanhLoss-weight1-seed0", False),
+        ("NLLTanhLoss-weight1-seed1", False),
     ]
 
     assert results == json.loads((tmp_path / "results.json").read_text())
@@ -69,7 +69,7 @@ def test_the_tuning_split_is_cut_from_the_configs_own_images(cfg, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("best", "tried"), [(2, [0.5, 2, 8]), (0.5, [0.125, 0.5, 2]), (32, [0.5, 2, 8, 32, 128])]
+    ("best", "tried"), [(2, [0.5, 2, 8]), (0.5, [0.125, 0.5, 2, 8]), (32, [2, 8, 32, 128])]
 )
 def test_the_weight_climbs_to_the_best(best, tried, cfg, tmp_path, monkeypatch):
     def get(self, head, weight, seed):

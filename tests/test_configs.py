@@ -3,9 +3,8 @@ import os
 
 import pytest
 import torch
-from helpers import ROOT, load_config, needs_cuda, scene_options
+from helpers import ROOT, Recorder, load_config, needs_cuda, recorded_training, scene_options
 from mmdet.registry import MODELS
-from mmengine.hooks import Hook
 from mmengine.optim import build_optim_wrapper
 
 import wlu_mmdet
@@ -60,7 +59,7 @@ def test_the_papers_recipe():
     assert cfg.train_cfg.max_iters == 500_200
     assert cfg.param_scheduler[-1].milestones == [400_000, 450_000]
     assert not any(scheduler.by_epoch for scheduler in cfg.param_scheduler)
-    assert cfg.train_dataloader.batch_size * 8 == cfg.auto_scale_lr.base_batch_size == 64
+    assert cfg.total_batch.size == cfg.auto_scale_lr.base_batch_size == 64
 
 
 @pytest.mark.parametrize("size", [320, 416, 608])
@@ -87,29 +86,6 @@ def test_bccd_follows_wlu_data(root, expected, monkeypatch):
     cfg = load_config("yolo_wlu_tiny_bccd")
     assert cfg.train_dataloader.dataset.data_root == expected
     assert cfg.test_evaluator.ann_file == f"{expected}/val.json"
-
-
-class Recorder(Hook):
-    def __init__(self):
-        self.shapes, self.losses, self.images = [], [], []
-
-    def before_train(self, runner):
-        runner.model.backbone.register_forward_pre_hook(self.record_shape)
-
-    def record_shape(self, module, inputs):
-        if module.training:
-            self.shapes.append(tuple(inputs[0].shape[-2:]))
-
-    def after_train_iter(self, runner, batch_idx, data_batch, outputs):
-        self.losses.append(outputs["loss"].item())
-        self.images += [sample.img_id for sample in data_batch["data_samples"]]
-
-
-def recorded_training(cfg):
-    runner, recorder = WLURunner.from_cfg(cfg), Recorder()
-    runner.register_hook(recorder)
-    runner.train()
-    return runner, recorder
 
 
 def test_the_papers_config_trains_resizes_resumes_and_evaluates(real_data, tmp_path):
@@ -161,6 +137,7 @@ def test_resuming_goes_on_with_the_same_images_and_loads_no_others(scenes, tmp_p
 def test_the_papers_config_trains_with_amp(scenes, tmp_path):
     cfg = load_config("yolo_wlu_d53_416", **scene_options(scenes), work_dir=str(tmp_path))
     cfg.model.backbone.init_cfg, cfg.train_cfg.max_iters = None, 60
+    cfg.train_dataloader.batch_size = 8
     cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
     _, recorder = recorded_training(cfg)
     assert all(map(math.isfinite, recorder.losses))

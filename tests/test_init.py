@@ -1,8 +1,12 @@
+import copy
 import json
 import shutil
 
 import numpy as np
 import pytest
+import torch
+from helpers import build_model
+from mmcv.cnn import ConvModule
 from mmdet.structures.bbox import HorizontalBoxes
 from PIL import Image
 
@@ -11,9 +15,10 @@ from wlu_mmdet.cli import main
 from wlu_mmdet.data.labels import Box, LabelledImage
 from wlu_mmdet.data.scenes import write_scenes
 from wlu_mmdet.data.transforms import CropNearObject
+from wlu_mmdet.training.unfolding import unfold
 from wlu_mmdet.workflows.common.configs import copy_config, load_config
 from wlu_mmdet.workflows.common.datasets import labelled_images
-from wlu_mmdet.workflows.init import init
+from wlu_mmdet.workflows.init import init, open_start
 from wlu_mmdet.workflows.init.recipe import choose_recipe
 from wlu_mmdet.workflows.init.sources import find_splits
 
@@ -151,3 +156,46 @@ def test_a_test_split_that_roboflow_names_but_did_not_export(tmp_path):
     settings = "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [cat]"
     (tmp_path / "data.yaml").write_text(settings)
     assert "`test` does not exist, and is left out" in init(tmp_path, tmp_path / "my.py")
+
+
+def test_a_checkpoint_is_fine_tuned_for_the_minutes_given(demo_dir, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr("wlu_mmdet.workflows.init.command.seconds_per_step", lambda *_: 0.5)
+    start = open_start(str(demo_dir / "model.pth"), None)
+    report = init(scenes, tmp_path / "my.py", device="cpu", start=start, minutes=2)
+    cfg = copy_config(load_config(tmp_path / "my.py", {"work_dir": str(tmp_path)}))
+    assert cfg.train_cfg.max_iters == 239  # and validating takes one step's time
+    assert "about 2.0 minutes" in report
+
+    cfg.train_cfg.max_iters, cfg.optim_wrapper.optimizer.lr = 1, 0
+    trained = WLURunner.from_cfg(cfg).train().state_dict()
+    name = "backbone.stem.conv.weight"
+    assert torch.equal(trained[name], torch.load(demo_dir / "model.pth")["state_dict"][name])
+
+
+def test_a_stock_checkpoint_needs_its_config_and_gets_our_head(scenes, tmp_path):
+    torch.save(build_model("yolov3_tiny_bccd").state_dict(), tmp_path / "stock.pth")
+    command = [
+        "init",
+        str(scenes),
+        "--from",
+        str(tmp_path / "stock.pth"),
+        "--out",
+        f"{tmp_path}/a.py",
+    ]
+    with pytest.raises(SystemExit, match="Give one with --config"):
+        main(command)
+    main([*command, "--config", "yolov3_tiny_bccd.py"])
+    head = load_config(tmp_path / "a.py").model.bbox_head
+    assert (head.type, head.num_classes) == ("GaussianYOLOV3Head", 2)
+
+
+def test_unfolded_batch_norm_computes_the_same_in_training():
+    model, images = build_model().eval(), torch.randn(8, 3, 128, 128) + 1
+    blocks = [block for block in model.modules() if isinstance(block, ConvModule)]
+    for block in blocks:
+        torch.nn.init.normal_(block.norm.bias)
+    expected = model.extract_feat(images)
+    assert not torch.allclose(copy.deepcopy(model).train().extract_feat(images)[0], expected[0], 1)
+    unfold(model, blocks, dict(inputs=images))
+    torch.testing.assert_close(model.extract_feat(images), expected, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(model.train().extract_feat(images), expected, atol=0.2, rtol=0.05)

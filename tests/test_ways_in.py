@@ -133,6 +133,8 @@ def test_a_broken_mmcv_names_the_command_that_mends_it(sabotage, tmp_path):
     assert Path(output.split()[-1]).samefile(ROOT / "tools" / "install_mmcv.py")
 
 
-def test_a_device_without_ops_names_the_command_that_mends_it():
-    with pytest.raises(RuntimeError, match=r"(?s)no working ops for meta.*install_mmcv\.py"):
-        mmcv_ops.require_ops(torch.device("meta"))
+def test_a_gpu_without_ops_gets_nms_on_the_cpu_and_the_command_that_mends_it(monkeypatch):
+    ones = torch.ones  # mmcv has no ops for the meta device either
+    monkeypatch.setattr(torch, "ones", lambda *size, device: ones(*size, device="meta"))
+    with pytest.warns(match=r"(?s)no CUDA ops.*nvcc.*install_mmcv\.py"):
+        assert mmcv_ops.ops_device(torch.device("cuda:99")).type == "cpu"

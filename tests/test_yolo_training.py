@@ -58,8 +58,8 @@ def test_box_losses_are_nll_tanh_of_the_positive_alone():
     maps[2][0, 2:4, 2, 5] = 1.0
     box = torch.tensor([44.8, 19.2] * 2) + torch.tensor([-5, -6.5, 5, 6.5])  # the smallest anchor
     losses = head.loss_by_feat(maps, variance_maps, [instances(box)], [{}])
-    assert sum(losses["loss_xy"]).item() == pytest.approx(2 * 2 * 0.0591775, rel=1e-4)
-    assert sum(losses["loss_wh"]).item() == pytest.approx(2 * 2 * 2.2296675, rel=1e-4)
+    assert sum(losses["loss_xy"]).item() == pytest.approx(2 * 0.0591775, rel=1e-4)
+    assert sum(losses["loss_wh"]).item() == pytest.approx(2 * 2.2296675, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -202,3 +202,23 @@ def test_gaussian_yolov3_weighs_large_boxes_less():
         return sum(model.loss(torch.ones(2, 3, 64, 96), [sample([[0, 0, 48, 32]])] * 2)["loss_wh"])
 
     assert (loss(True) / loss(False)).item() == pytest.approx((2 - 0.25) / 2)
+
+
+def box_gradient_norm(name, variance):
+    """How much of what clipping allows the box losses take, on a head that is off by a little."""
+    head = build_model(name).bbox_head
+    torch.manual_seed(0)
+    maps = [(0.3 * torch.randn(1, 24, 256 // s, 256 // s)).requires_grad_() for s in (32, 16, 8)]
+    variance_maps = [torch.full_like(each[:, :12], variance).logit() for each in maps]
+    outputs = [maps] if name == STOCK else [maps, variance_maps]
+    centres, reach = 20 + 200 * torch.rand(60, 2), 6 + 30 * torch.rand(60, 2)
+    objects = instances(torch.cat([centres - reach, centres + reach], dim=1))
+    losses = head.loss_by_feat(*outputs, [objects], [{}])
+    gradients = torch.autograd.grad(sum(losses["loss_xy"] + losses["loss_wh"]), maps)
+    return torch.cat([each.flatten() for each in gradients]).norm()
+
+
+@pytest.mark.parametrize("variance", [0.5, 1 / 12, 0.01, 0.0002])
+def test_box_losses_do_not_starve_the_others_under_clipping(variance):
+    ratio = box_gradient_norm("yolo_wlu_tiny_bccd", variance) / box_gradient_norm(STOCK, variance)
+    assert 0.5 < ratio < 2

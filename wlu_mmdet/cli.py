@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mmengine.config import Config, DictAction
 
+from .compat.devices import select_device
 from .files import write_text
 from .postprocess.intervals import Coverage
 from .report.ablation import accuracy_table
@@ -21,7 +22,7 @@ from .workflows.common.configs import load_config
 from .workflows.demo import demo
 from .workflows.export import export
 from .workflows.import_darknet import import_darknet
-from .workflows.init import init
+from .workflows.init import init, open_start
 from .workflows.predict import Predictor, predict
 from .workflows.upgrade import MAX_IMAGES, upgrade
 
@@ -31,11 +32,11 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _init(args: argparse.Namespace) -> None:
-    print(
-        init(
-            args.train or args.dataset, args.out, args.val, args.images, args.device, args.overwrite
-        )
-    )
+    if args.config and not args.weights:
+        raise ValueError("--config describes the checkpoint of --from. Give both.")
+    start = args.weights and open_start(args.weights, args.config)
+    data = (args.train or args.dataset, args.out, args.val, args.images)
+    print(init(*data, args.training_device, args.overwrite, start, args.minutes))
     print(f"Wrote {args.out}. Next: mim train wlu_mmdet {shlex.quote(str(args.out))}")
 
 
@@ -45,7 +46,8 @@ def _import_darknet(args: argparse.Namespace) -> None:
 
 
 def _ablate(args: argparse.Namespace) -> None:
-    results = ablate(_config(args), args.out, args.checkpoint, args.seeds, args.overwrite)
+    options = (args.seeds, args.overwrite, args.rivals)
+    results = ablate(_config(args), args.out, args.checkpoint, *options)
     print(f"{accuracy_table(results).markdown()}\nReport: {args.out / 'report.html'}")
 
 
@@ -71,7 +73,10 @@ def _predict(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    predictor = Predictor(args.checkpoint, args.config, "cpu", args.level, args.joint)
+    # The graph runs anywhere. Its check against ONNX Runtime is tightest on the CPU.
+    predictor = Predictor(
+        args.checkpoint, args.config, args.device or "cpu", args.level, args.joint
+    )
     compared = export(predictor, args.out, args.overwrite)
     print(f"Wrote {args.out}. ONNX Runtime agrees with PyTorch on {compared} test detections.")
 
@@ -117,7 +122,9 @@ def _parser() -> argparse.ArgumentParser:
 
     def add_verb(run: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
         verb = verbs.add_parser(run.__name__[1:].replace("_", "-"), help=text, description=text)
-        verb.set_defaults(run=run)
+        verb.set_defaults(run=run, device=None)
+        if run not in (_init, _import_darknet):
+            verb.add_argument("--device", help="by default, a GPU if there is one")
         return verb
 
     verb = add_verb(_demo, "train on generated scenes and draw the uncertainty")
@@ -129,7 +136,12 @@ def _parser() -> argparse.ArgumentParser:
     labels.add_argument("--train", type=Path, metavar="LABELS")
     verb.add_argument("--val", type=Path, metavar="LABELS", help="by default, cut from --train")
     verb.add_argument("--images", type=Path, metavar="DIR", help="if they are not found")
-    verb.add_argument("--device", choices=["cpu", "cuda"], help="the one that will train")
+    verb.add_argument("--from", dest="weights", metavar="CHECKPOINT", help="a model to fine-tune")
+    verb.add_argument("--config", help="for a checkpoint that carries none")
+    verb.add_argument("--minutes", type=float, help="how long the training should take")
+    verb.add_argument(
+        "--device", dest="training_device", metavar="DEVICE", help="the one that will train"
+    )
     _add_out(verb, "CONFIG")
 
     verb = add_verb(_import_darknet, "convert a Darknet model of the YOLOv3 family")
@@ -157,7 +169,6 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("--score-thr", type=float, default=0.3, help="the lowest score to report")
     verb.add_argument("--candidates", action="store_true", help="also draw the boxes before NMS")
     verb.add_argument("--config", help="for a checkpoint that carries none")
-    verb.add_argument("--device", help="by default, a GPU if there is one")
     verb.add_argument("--batch-size", type=int, default=8)
 
     verb = add_verb(_ablate, "measure what each part of the method is worth")
@@ -165,6 +176,12 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("checkpoint", type=Path, nargs="?", help="compare post-processing alone")
     _add_out(verb)
     verb.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="SEED")
+    verb.add_argument(
+        "--no-rivals",
+        dest="rivals",
+        action="store_false",
+        help="do not train Gaussian YOLOv3 and Softer-NMS",
+    )
 
     verb = add_verb(_export, "write one ONNX graph from images to detections")
     verb.add_argument("checkpoint")
@@ -175,7 +192,6 @@ def _parser() -> argparse.ArgumentParser:
     verb = add_verb(_benchmark, "time this plugin against stock MMDetection")
     _add_config(verb, nargs="?")
     verb.add_argument("checkpoint", nargs="?", help="without one, the demo's model is trained")
-    verb.add_argument("--device", help="by default, a GPU if there is one")
     verb.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     verb.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     return parser
@@ -184,6 +200,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     try:
+        if args.device:
+            select_device(args.device)
         args.run(args)
     except (OSError, ValueError, RuntimeError, FloatingPointError, pickle.UnpicklingError) as error:
         sys.exit(f"wlu: {error}")

@@ -5,8 +5,8 @@ model = dict(
     type="WLUDetector",
     bbox_head=dict(
         type="YOLOV3Head",
-        loss_xy=dict(type="CrossEntropyLoss", use_sigmoid=True),
-        loss_wh=dict(type="MSELoss"),
+        loss_xy=dict(type="CrossEntropyLoss", use_sigmoid=True, loss_weight=2.0),
+        loss_wh=dict(type="MSELoss", loss_weight=2.0),
     ),
     test_cfg=dict(rescore=None),
 )

@@ -9,6 +9,7 @@ import codecs
 import collections
 import os
 import pickle
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
 
 _HAS_SAFE_GLOBALS = torch.__version__ >= "2.6"  # the first that takes (object, name) pairs
+# torch raises a plain RuntimeError for most of these, as it does for a damaged archive.
+_DEVICE_TROUBLE = re.compile(r"memory|device|driver|\b(cuda|cudnn|hip|mps)\b", re.IGNORECASE)
 
 
 def _history_statistic(owner: object, name: str) -> Callable:
@@ -83,6 +86,10 @@ def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
     except OSError:
         raise
     except Exception as error:  # what a damaged pickle raises depends on its bytes
+        if isinstance(error, MemoryError) or (
+            isinstance(error, RuntimeError) and _DEVICE_TROUBLE.search(str(error))
+        ):
+            raise
         raise pickle.UnpicklingError(
             f"{path} is not a checkpoint, is damaged, or holds objects that could run code. If it "
             "is a whole checkpoint that you trust, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."

@@ -3,6 +3,7 @@
 import functools
 import shlex
 import sys
+import warnings
 
 import torch
 
@@ -31,15 +32,20 @@ def require_mmcv() -> None:
 
 
 @functools.cache
-def require_ops(device: torch.device) -> None:
-    """Raise ``RuntimeError`` unless mmcv has kernels for ``device``.
+def ops_device(device: torch.device) -> torch.device:
+    """Return ``device`` if mmcv has kernels for it, and else the CPU.
 
-    A CPU-only mmcv imports without complaint and fails at the first NMS on a GPU.
+    It has none for Apple silicon, nor for CUDA if it was built without nvcc.
     """
     from mmcv.ops import nms
 
-    boxes, scores = torch.ones(1, 4, device=device), torch.ones(1, device=device)
     try:
-        nms(boxes, scores, 0.5)
+        nms(torch.ones(1, 4, device=device), torch.ones(1, device=device), 0.5)
     except RuntimeError as error:
-        raise RuntimeError(f"mmcv has no working ops for {device}. {_remedy()}") from error
+        if "implementation for device" not in str(error):
+            raise
+        if device.type == "cuda":
+            missing = "mmcv has no CUDA ops, so NMS runs on the CPU. They need nvcc."
+            warnings.warn(f"{missing} {_remedy()}", stacklevel=1)
+        return torch.device("cpu")
+    return device

@@ -8,6 +8,7 @@ from .likelihood import (
     laplace_log_density,
     lower_bound,
     nll_tanh,
+    with_natural_gradient,
 )
 from .nms import nms_groups
 from .variances import logits_to_variances, variances_to_edge_stds
@@ -28,4 +29,5 @@ __all__ = [
     "paired_iou",
     "per_edge",
     "variances_to_edge_stds",
+    "with_natural_gradient",
 ]

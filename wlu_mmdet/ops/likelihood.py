@@ -69,3 +69,18 @@ def laplace_log_density(mean: Tensor, variance: Tensor, target: Tensor) -> Tenso
     error, variance = _promoted(mean, variance, target)
     scale = (variance / 2).sqrt()
     return -error.abs() / scale - (2 * scale).log()
+
+
+def with_natural_gradient(means: Tensor, outputs: Tensor, variances: Tensor) -> Tensor:
+    """Return ``means``, whose gradient reaches the network's ``outputs`` times the variance.
+
+    A likelihood pulls on a mean with its error over its variance. That has no bound, so a few
+    surprises take up all that gradient clipping allows. Times the variance, the pull is the error
+    itself. It also skips any sigmoid between output and mean, as cross-entropy does.
+
+    >>> outputs = torch.zeros(1, requires_grad=True)
+    >>> means = with_natural_gradient(outputs.sigmoid(), outputs, torch.tensor([0.25]))
+    >>> means.item(), torch.autograd.grad(means.sum(), outputs)[0].item()
+    (0.5, 0.25)
+    """
+    return means.detach() + (outputs - outputs.detach()) * variances.detach()

@@ -54,10 +54,11 @@ def finite(found: Fields) -> Tensor:
 
 def best_first(found: Fields, rows: Tensor) -> Tensor:
     """Order ``rows`` by image, then by falling score. Ties keep their order."""
-    keys = found["scores"].double()
-    if "images" in found:
-        keys = keys - 2 * found["images"]  # a detector's scores are at most 1
-    return rows.index_select(0, keys.index_select(0, rows).argsort(descending=True, stable=True))
+    order = found["scores"].index_select(0, rows).argsort(descending=True, stable=True)
+    rows = rows.index_select(0, order)
+    if "images" not in found:
+        return rows
+    return rows.index_select(0, found["images"].index_select(0, rows).argsort(stable=True))
 
 
 def first_of_each(groups: Tensor, rows: Tensor, count: int) -> Tensor:
@@ -96,7 +97,7 @@ def on_instances(step: Callable[[Fields], Fields], instances: InstanceData) -> I
     found = step({**found, "rows": every_row(found)})
     fields = {name: found[name] for name in PUBLIC if name in found}
     if others := {name: values for name, values in instances.items() if name not in PUBLIC}:
-        fields.update(_instances(others)[found["rows"]].items())  # they need not be tensors
+        fields.update(_instances(others)[found["rows"].cpu()].items())  # they need not be tensors
     return _instances(fields, instances.metainfo)
 
 

@@ -8,7 +8,6 @@ from mmdet.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ..compat.mmcv_ops import require_ops
 from ..ops import group_means, nms_groups
 from .fields import (
     Fields,
@@ -61,7 +60,6 @@ class Suppressor:
     def apply(self, found: Fields) -> Fields:
         """Suppress finite boxes that are sorted best first, each image's apart."""
         require_fields([self.needs], found)
-        require_ops(found["bboxes"].device)
         if self.score_threshold > 0:
             found = take(found, where(found["scores"] > self.score_threshold))
         boxes = found["bboxes"].float()  # mmcv's ops take nothing else
@@ -168,11 +166,13 @@ class SoftNMS(Suppressor):
 
     def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> Fields:
         options = (self.iou_threshold, self.sigma, self.min_score, self.method)
-        scores = found["scores"].to(torch.float32, copy=True)
+        boxes, groups = boxes.cpu(), groups.cpu()
+        scores = found["scores"].to("cpu", torch.float32, copy=True)
         kept = torch.zeros_like(scores, dtype=torch.bool)
         for group in groups.unique():
             members = where(groups == group)
             decayed, order = soft_nms(boxes[members], scores[members], *options)
             scores[members[order]], kept[members[order]] = decayed[:, 4], True
-        found = {**found, "scores": scores}
-        return take(found, best_first(found, where(kept)))
+        device = found["scores"].device
+        found = {**found, "scores": scores.to(device)}
+        return take(found, best_first(found, where(kept.to(device))))

@@ -68,6 +68,7 @@ def _config(net: Architecture, classes: tuple[str, ...]) -> Config:
         act_cfg=None,
     )
 
+    cfg.train_dataloader.batch_size = cfg.pop("total_batch").per_pass
     cfg.test_pipeline[1].update(scale=net.size, keep_ratio=False)  # Darknet stretches
     cfg.train_pipeline = [step for step in cfg.train_pipeline if step.type != "Pad"]
     cfg.train_pipeline[4] = cfg.test_pipeline[1]

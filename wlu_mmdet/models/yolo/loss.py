@@ -8,10 +8,13 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from ...compat.mmcv_ops import require_ops
-from ...ops import logits_to_variances
+from ...ops import logits_to_variances, with_natural_gradient
 from .maps import at_anchors, objectness_and_anchors
 from .targets import LevelTargets, assign_targets
+
+# With these, NLL-Tanh at weight 1 has about the stock head's gradient norm, so that clipping
+# leaves objectness and classes their share. Their ratio was chosen on a split of BCCD's train.
+_XY_GAIN, _WH_GAIN = 8.0, 3.0
 
 
 def yolo_losses(
@@ -25,7 +28,6 @@ def yolo_losses(
 
     Without ``variance_maps``, and on labels that the stock head gets right, these are its losses.
     """
-    require_ops(pred_maps[0].device)  # now, and not at the first validation, hours later
     batch_ignored = batch_ignored or [None] * len(batch_objects)
     levels = [
         _level_losses(head, pred_maps[i], variance_maps[i] if variance_maps else None, targets)
@@ -52,9 +54,12 @@ def _level_losses(
     else:
         variances = logits_to_variances(at_anchors(variance_map, *where))
         weight = 1 - targets.areas[:, None] / 2 if head.weigh_by_size else None
-        xy = xy.sigmoid()
-        loss_xy = on_positives(head.loss_xy, xy, variances[:, :2], target_xy, weight=weight)
-        loss_wh = on_positives(head.loss_wh, wh, variances[:, 2:], target_wh, weight=weight)
+        (of_xy, of_wh), logits, xy = variances.split(2, dim=1), xy, xy.sigmoid()
+        if head.natural_gradient:
+            xy = with_natural_gradient(xy, _XY_GAIN * logits, of_xy)
+            wh = with_natural_gradient(wh, _WH_GAIN * wh, of_wh)
+        loss_xy = on_positives(head.loss_xy, xy, of_xy, target_xy, weight=weight)
+        loss_wh = on_positives(head.loss_wh, wh, of_wh, target_wh, weight=weight)
 
     smoothing = head.one_hot_smoother
     classes = one_hot(targets.labels, head.num_classes) * (1.0 - smoothing)

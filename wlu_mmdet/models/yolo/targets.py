@@ -142,7 +142,9 @@ def _match(assigner: GridAssigner, pairs: Overlaps, best: Tensor, total: int) ->
 
 
 def _largest(values: Tensor, groups: Tensor, count: int, least: int = 0) -> Tensor:
-    return values.new_full((count,), least).scatter_reduce_(0, groups, values, "amax")
+    narrow = values if values.is_floating_point() else values.int()  # no int64 on Apple silicon
+    largest = narrow.new_full((count,), least).scatter_reduce_(0, groups, narrow, "amax")
+    return largest.to(values.dtype)
 
 
 def _cells_touch(grid: Sequence[int], stride: int, regions: Tensor) -> Tensor:

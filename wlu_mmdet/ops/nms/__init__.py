@@ -8,6 +8,7 @@ the true boxes and mend it.
 import torch
 from torch import Tensor
 
+from ...compat.mmcv_ops import ops_device
 from . import accelerator, cpu
 
 
@@ -31,5 +32,7 @@ def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Ten
     """
     if not len(boxes):
         return torch.zeros_like(labels, dtype=torch.long), boxes.new_zeros(0)
-    backend = cpu if boxes.is_cpu else accelerator
-    return backend.nms_groups(boxes.detach(), labels, iou_threshold)
+    if ops_device(boxes.device).type != "cpu":
+        return accelerator.nms_groups(boxes.detach(), labels, iou_threshold)
+    leaders, ious = cpu.nms_groups(boxes.detach().cpu(), labels.cpu(), iou_threshold)
+    return leaders.to(boxes.device), ious.to(boxes.device)

@@ -36,6 +36,7 @@ def ablate(
     checkpoint: Path | None = None,
     seeds: Sequence[int] = (0, 1, 2),
     overwrite: bool = False,
+    rivals: bool = True,
 ) -> dict[str, Any]:
     """Write ``results.json``, ``results.md`` and ``report.html`` into ``out``; return the first.
 
@@ -52,7 +53,7 @@ def ablate(
         variants = _post_processing_variants(cfg, checkpoint, images)
         references, shown = [variants[0].name], variants[-1]
     else:
-        variants = _trained_variants(cfg, out / "models", sorted(set(seeds)))
+        variants = _trained_variants(cfg, out / "models", sorted(set(seeds)), rivals)
         references = [BASELINE, TUNED_BASELINE, PAPER]
         shown = next(variant for variant in variants if variant.name == PAPER)
 
@@ -88,11 +89,13 @@ def ablate(
     return results
 
 
-def _trained_variants(cfg: Config, folder: Path, seeds: Sequence[int]) -> list[Variant]:
+def _trained_variants(
+    cfg: Config, folder: Path, seeds: Sequence[int], rivals: bool
+) -> list[Variant]:
     if cfg.model.get("bbox_head", {}).get("type") not in ("YOLOV3Head", "GaussianYOLOV3Head"):
         raise ValueError("Only a YOLOv3 config can be trained here. For others, give a checkpoint.")
     trials, variants = Trials(cfg, folder), []
-    for row in TRAINED_ROWS:
+    for row in (row for row in TRAINED_ROWS if rivals or not row.rival):
         tried = trials.tune_weight(row.head) if row.tuned else {}
         weight = max(tried, key=tried.__getitem__, default=row.head["loss_wh"]["loss_weight"])
         notes = dict(weight=weight, tuning_mAP_by_weight={w: 100 * ap for w, ap in tried.items()})

@@ -16,6 +16,7 @@ class Row:
     name: str
     config_name: str
     tuned: bool = True  # whether the weight of its box loss is chosen on the tuning split
+    rival: bool = False  # an earlier method, with a loss of its own
 
     @cached_property
     def _model(self) -> ConfigDict:
@@ -24,7 +25,7 @@ class Row:
     @property
     def head(self) -> dict[str, Any]:
         """The keys of ``bbox_head`` that make the method."""
-        keys = ("type", "loss_xy", "loss_wh", "weigh_by_size")
+        keys = ("type", "loss_xy", "loss_wh", "weigh_by_size", "natural_gradient")
         return {key: value for key, value in self._model.bbox_head.to_dict().items() if key in keys}
 
     def test_cfg(self, own: ConfigDict) -> dict[str, Any]:
@@ -41,13 +42,12 @@ TRAINED_ROWS = (
     Row("YOLOv3 + M-NMS", "yolov3_d53_416_mnms", tuned=False),
     Row(TUNED_BASELINE, "yolov3_d53_416"),
     Row("YOLOv3, tuned weight + M-NMS", "yolov3_d53_416_mnms"),
-    Row("Gaussian YOLOv3", "gaussian_yolov3_d53_416"),
-    Row("Softer-NMS", "softer_nms_d53_416"),
-    Row("NLL-Tanh", "yolo_wlu_d53_416_loss"),
-    Row("NLL-Tanh + score", "yolo_wlu_d53_416_loss_score"),
-    Row("NLL-Tanh + M-NMS", "yolo_wlu_d53_416_loss_mnms"),
-    Row(PAPER, "yolo_wlu_d53_416"),
-    Row("Recommended", "yolo_wlu_d53_416_recommended", tuned=False),
+    Row("Gaussian YOLOv3", "gaussian_yolov3_d53_416", rival=True),
+    Row("Softer-NMS", "softer_nms_d53_416", rival=True),
+    Row("NLL-Tanh", "yolo_wlu_d53_416_loss", tuned=False),
+    Row("NLL-Tanh + score", "yolo_wlu_d53_416_loss_score", tuned=False),
+    Row("NLL-Tanh + M-NMS", "yolo_wlu_d53_416_loss_mnms", tuned=False),
+    Row(PAPER, "yolo_wlu_d53_416", tuned=False),
 )
 
 # For a given checkpoint. Rows that need uncertainty which it does not predict are left out.

@@ -11,11 +11,11 @@ import torch
 from mmengine.config import Config
 
 from ...compat.checkpoints import load_file
-from ...compat.runner import latest_checkpoint
 from ...data.pipelines import innermost
 from ...files import replacing
 from ...models import WLUDetector
 from ...postprocess import Frames
+from ...training.runner import latest_checkpoint
 from ..common.configs import copy_config
 from ..common.datasets import labelled_images, split_off
 from ..common.models import load_detector
@@ -26,7 +26,7 @@ TUNING_SHARE = 0.15
 _WEIGHT_STEP, _MAX_STEPS = 4, 3
 _DECISIVE = (
     *("model", "train_dataloader", "test_dataloader", "train_cfg", "optim_wrapper"),
-    *("param_scheduler", "auto_scale_lr", "custom_hooks", "randomness", "load_from"),
+    *("param_scheduler", "auto_scale_lr", "custom_hooks", "randomness", "load_from", "total_batch"),
 )
 
 
@@ -70,7 +70,8 @@ class Trials:
     def get(self, head: Mapping[str, Any], weight: float, seed: int) -> Trial:
         """Return the model with these keys of ``bbox_head``, and train it unless that is done."""
         cfg = copy_config(self.cfg)
-        cfg.model.bbox_head.pop("weigh_by_size", None)
+        for option in ("weigh_by_size", "natural_gradient"):
+            cfg.model.bbox_head.pop(option, None)
         for key, value in head.items():
             is_loss = key.startswith("loss_")
             cfg.model.bbox_head[key] = {**value, "loss_weight": float(weight)} if is_loss else value
@@ -104,7 +105,7 @@ class Trials:
             return tried[weight]
 
         weight = head["loss_wh"]["loss_weight"]
-        for factor in (1 / _WEIGHT_STEP, _WEIGHT_STEP):
+        for factor in (_WEIGHT_STEP, 1 / _WEIGHT_STEP):  # after a climb, the way back is known
             for _ in range(_MAX_STEPS):
                 if score(weight) >= score(weight * factor):
                     break

@@ -10,10 +10,10 @@ import cv2
 from mmengine.config import Config
 from tqdm import tqdm
 
+from ...compat.devices import usable_device
 from ...data.images import read_image
 from ..common.configs import load_config
 from ..common.datasets import labelled_images
-from ..common.models import usable_device
 from ..common.timing import hardware
 from ..demo import demo
 from ..predict import Predictor

@@ -55,7 +55,7 @@ def python_literal(value: Any) -> str:
 def _literal(value: Any) -> Any:
     """Return ``value`` with strings whose ``repr`` stays text in a config file."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {_literal(key): _literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_literal, value))
     return _Text(value) if isinstance(value, str) else value

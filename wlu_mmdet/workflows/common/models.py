@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 from mmdet.registry import MODELS
 from mmengine.config import Config
-from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader
 
 from ...compat.checkpoints import stored_classes
+from ...compat.devices import usable_device
 from ...data.labels import require_same_order
 from ...data.pipelines import configured_classes
 from ...files import replacing, require_free, write_text
@@ -46,6 +47,7 @@ def read_checkpoint(path: str | Path) -> dict:
 
 def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDetector:
     """Raise ``ValueError`` if the checkpoint leaves any of the model's weights unfilled."""
+    init_default_scope("mmdet")
     try:
         model = revert_sync_batchnorm(MODELS.build(plugin_config(cfg).model))
     except TypeError as error:  # an unsupported head, or an unknown key
@@ -62,14 +64,6 @@ def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDete
     model.load_state_dict(state, strict=False)
     model.cfg = cfg
     return model.to(usable_device(device), memory_format=torch.channels_last).eval()
-
-
-def usable_device(name: str | None) -> torch.device:
-    """Return the named device, or else the best one."""
-    device = torch.device(name or get_device())
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("torch sees no CUDA device here.")
-    return device
 
 
 def require_free_model(out: Path, overwrite: bool) -> None:

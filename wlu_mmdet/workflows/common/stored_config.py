@@ -15,7 +15,7 @@ from mmengine.config import Config
 from ...data.pipelines import resizing_steps
 
 _RESIZING = {"Resize", "FixScaleResize", "FixShapeResize", "Pad"}
-_NOT_NEEDED = {"init_cfg", "pretrained", "train_cfg", "batch_augments", "_scope_"}
+_NOT_NEEDED = {"init_cfg", "pretrained", "batch_augments", "_scope_"}
 
 
 def stored_config(checkpoint: dict) -> Config:

@@ -12,7 +12,7 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from tqdm import tqdm
 
-from ...compat.runner import WLURunner
+from ...training.runner import WLURunner
 
 
 class _ProgressHook(Hook):

@@ -1,5 +1,6 @@
 """The steps of ``wlu export``, in order."""
 
+import copy
 import importlib.util
 import inspect
 import io
@@ -78,6 +79,7 @@ def _trace(model: Any, reference: WholeModel, images: torch.Tensor) -> bytes:
         "images": {0: "batch", 1: "height", 2: "width"},
         **{n: {0: "detections"} for n in outputs},
     }
+    on_cpu = model.data_preprocessor.device.type == "cpu"
     # The TorchScript exporter is the one that every supported torch has.
     legacy: dict[str, Any] = {"dynamo": False}
     if "dynamo" not in inspect.signature(torch.onnx.export).parameters:
@@ -85,7 +87,7 @@ def _trace(model: Any, reference: WholeModel, images: torch.Tensor) -> bytes:
     with warnings.catch_warnings(), ExportableOps():
         warnings.simplefilter("ignore")  # they say that a trace may be wrong, which we check
         torch.onnx.export(
-            WholeModel(model, tracing=True).eval(),
+            WholeModel(model if on_cpu else copy.deepcopy(model).cpu(), tracing=True).eval(),
             inputs,
             file,  # type: ignore[arg-type]
             input_names=["images", "thresholds"],

@@ -41,12 +41,13 @@ class WholeModel(nn.Module):
             suppress.find_leaders = operators.nms_groups  # type: ignore[assignment]
 
     def forward(self, images: Tensor, thresholds: Tensor) -> dict[str, Tensor]:
+        images = images.to(self.model.data_preprocessor.device)
         pixels = images.permute(0, 3, 1, 2).float().flip(1)  # as the pipeline has them: BGR
-        limits = _size(pixels).float().repeat(images.size(0), 2)
+        limits = _size(pixels).to(pixels).repeat(images.size(0), 2)
         for step in self.padding:
             pixels = _padded(pixels, step)
         frames = Frames(
-            torch.ones_like(limits), limits, _size(pixels).float().repeat(images.size(0), 2)
+            torch.ones_like(limits), limits, _size(pixels).to(pixels).repeat(images.size(0), 2)
         )
         inputs = self._preprocess(pixels)
 
@@ -56,7 +57,7 @@ class WholeModel(nn.Module):
         outputs = self.model.bbox_head(features)
         candidates = self.model.decode(outputs, features, frames, {**self.model.test_cfg, **given})
         found = self.postprocess(candidates, frames)
-        return {name: found[field] for field, name in OUTPUTS.items() if field in found}
+        return {name: found[field].cpu() for field, name in OUTPUTS.items() if field in found}
 
     def _preprocess(self, pixels: Tensor) -> Tensor:
         """Do what the data preprocessor does."""
@@ -82,4 +83,5 @@ def _padded(pixels: Tensor, step: Mapping[str, Any]) -> Tensor:
     right, bottom = ((wanted + divisor - 1) // divisor * divisor - shape).unbind()
     value = step.get("pad_val", 0)
     value = torch.tensor(value["img"] if isinstance(value, Mapping) else value).view(-1, 1, 1)
+    value = value.to(pixels)
     return pad(pixels - value, (0, right, 0, bottom)) + value  # type: ignore[arg-type]

@@ -20,24 +20,27 @@ class Recipe:
     crop: int | None  # the side of the training crops, if whole images would cost too much
     batch_size: int
     iterations: int
-    warm_up: int
     learning_rate: float
+    gpu: bool
+
+    @property
+    def warm_up(self) -> int:
+        return int(np.clip(self.iterations // 20, 2, 1000))
 
 
-def choose_recipe(images: Sequence[LabelledImage], gpu: bool) -> Recipe:
-    """On a GPU, fine-tune Darknet-53 from COCO. On a CPU, train a small network from scratch."""
-    least, most = (416, 832) if gpu else (256, 512)
+def choose_recipe(images: Sequence[LabelledImage], gpu: bool, pretrained: bool = False) -> Recipe:
+    """Unless ``pretrained``, take COCO's Darknet-53 for a GPU and a new small network for a CPU."""
+    least, most = (416, 832) if gpu else (320 if pretrained else 256, 512)
     size = max(least, 32 * math.ceil(_size_that_keeps_objects(images) / 32))
     crop = most if size > most else None
     if gpu:
         base, batch_size, learning_rate = "yolo_wlu_d53_416_finetune", 8, 0.0005
         seen = np.clip(60 * len(images), 12_000, 1_000_000)
     else:
-        base, batch_size, learning_rate = "yolo_wlu_tiny", 4, 0.008
+        base, batch_size, learning_rate = "yolo_wlu_tiny", 4, 0.002 if pretrained else 0.008
         seen = np.clip(36 * len(images), 4_000, 60_000)
     iterations = 100 * math.ceil(seen / batch_size / 100)
-    warm_up = min(iterations // 20, 1000)
-    return Recipe(base, size, crop, batch_size, iterations, warm_up, learning_rate)
+    return Recipe(base, size, crop, batch_size, iterations, learning_rate, gpu)
 
 
 def relative_sizes(images: Sequence[LabelledImage]) -> dict[str, list[float]]:

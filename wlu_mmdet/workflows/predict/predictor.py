@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from mmcv.transforms import Compose
 from mmengine.config import Config
-from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
 from ...compat.checkpoints import stored_classes
@@ -47,7 +46,6 @@ class Predictor:
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
-        init_default_scope("mmdet")
         stored = read_checkpoint(checkpoint)
         if config is None:
             cfg = stored_config(stored)

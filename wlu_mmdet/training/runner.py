@@ -14,13 +14,15 @@ from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ..compat.checkpoints import stored_classes
+from ..compat.devices import CpuAmpOptimWrapper
 from ..data.labels import require_same_order
 from ..files import replacing
-from .checkpoints import stored_classes
-from .hooks import FiniteLossHook, divergence
+from .accumulation import AccumulatingTrainLoop
+from .hooks import ClassCountHook, FiniteLossHook, divergence
 
 
-def _swapped(settings: Any, stock: str, ours: str) -> Any:
+def _swapped(settings: Any, stock: str, ours: str | type) -> Any:
     """Put our subclass in the place of a stock component that has a fault."""
     if isinstance(settings, dict) and settings.get("type") == stock:
         return ConfigDict({**settings, "type": ours})
@@ -42,8 +44,9 @@ def latest_checkpoint(work_dir: Path) -> str | None:
 class WLURunner(Runner):
     """The stock runner with its faults mended. Select it with ``runner_type="WLURunner"``.
 
-    It reads one more config key: ``channels_last=True`` stores the weights in that memory
-    format, in which small networks train faster on a CPU.
+    It reads two more config keys. ``channels_last=True`` stores the weights in that memory
+    format, in which small networks train faster on a CPU. ``total_batch`` holds the arguments of
+    ``AccumulatingTrainLoop``, and applies while ``train_dataloader.batch_size`` is ``None``.
     """
 
     def setup_env(self, env_cfg: dict) -> None:
@@ -60,6 +63,25 @@ class WLURunner(Runner):
         if hasattr(built, "certificate"):
             built.cfg = self.cfg  # lets it refuse intervals at another input size
         return built
+
+    def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
+        loader, total = self._train_dataloader, self.cfg.get("total_batch")
+        if isinstance(loop, BaseLoop) or not total or not isinstance(loader, dict):
+            return super().build_train_loop(loop)
+        if loader.get("batch_size") is None:
+            # Whoever scales the rate, or accumulates, has made up for a smaller batch already.
+            scaled = (self.auto_scale_lr or {}).get("enable")
+            own = scaled or self.cfg.optim_wrapper.get("accumulative_counts", 1) > 1
+            if loop.get("type") == "IterBasedTrainLoop" and not own:
+                return super().build_train_loop({**loop, **total, "type": AccumulatingTrainLoop})
+            loader["batch_size"] = total["per_pass"]
+        self.logger.info(f"Each step takes {loader['batch_size'] * self.world_size} images.")
+        return super().build_train_loop(loop)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        if get_device() == "cpu":
+            optim_wrapper = _swapped(optim_wrapper, "AmpOptimWrapper", CpuAmpOptimWrapper)
+        return super().build_optim_wrapper(optim_wrapper)
 
     def build_visualizer(self, visualizer: Any = None) -> Any:
         return super().build_visualizer(_swapped(visualizer, "DetLocalVisualizer", "WLUVisualizer"))
@@ -90,6 +112,7 @@ class WLURunner(Runner):
         hooks["checkpoint"] = _swapped(checkpoint, "CheckpointHook", "SafeCheckpointHook")
         super().register_default_hooks(hooks)
         self.register_hook(FiniteLossHook())
+        self.register_hook(ClassCountHook())
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
@@ -127,7 +150,10 @@ class WLURunner(Runner):
         super().resume(filename, *args, **kwargs)
         self.message_hub.update_info("last_good_ckpt", filename, resumed=False)
         loop = self.train_loop
-        if type(loop) is IterBasedTrainLoop and type(loop.dataloader.sampler) is InfiniteSampler:
+        if (
+            type(loop) in (IterBasedTrainLoop, AccumulatingTrainLoop)
+            and type(loop.dataloader.sampler) is InfiniteSampler
+        ):
             self._skip_seen_batches(loop)
 
     def _skip_seen_batches(self, loop: IterBasedTrainLoop) -> None:
@@ -137,7 +163,7 @@ class WLURunner(Runner):
         which late in the paper's schedule is 30 million images. It gets blanks instead.
         """
         loader = loop.dataloader
-        seen = loop.iter * loader.batch_sampler.batch_size
+        seen = loop.iter * getattr(loop, "share", loader.batch_sampler.batch_size)
         replay = InfiniteSampler(loader.dataset, loader.sampler.shuffle, seed=self.seed)
         loader.sampler.indices = itertools.islice(replay, seen, None)
         loop.dataloader_iterator = itertools.chain(itertools.repeat(None, loop.iter), loader)

@@ -1,14 +1,20 @@
-"""Hooks that keep a training run's last good checkpoint."""
+"""Hooks that end a run before it goes wrong, and keep its last good checkpoint."""
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from mmdet.models import RPN
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
+
+
+class ClassCountError(ValueError):
+    """The head and the data have different numbers of classes."""
 
 
 def divergence(runner: Runner, what: str) -> FloatingPointError:
@@ -18,6 +24,31 @@ def divergence(runner: Runner, what: str) -> FloatingPointError:
         f"{what} stopped being finite at iteration {runner.iter + 1}. {kept} "
         "Try a lower learning rate or a longer warm-up."
     )
+
+
+class ClassCountHook(Hook):
+    """Refuse a head whose number of classes is not the data's, before the first step."""
+
+    def before_train(self, runner: Runner) -> None:
+        self._check(runner, runner.train_dataloader.dataset)
+
+    def before_test(self, runner: Runner) -> None:
+        self._check(runner, runner.test_dataloader.dataset)
+
+    @staticmethod
+    def _check(runner: Runner, dataset: Any) -> None:
+        model = getattr(runner.model, "module", runner.model)
+        metainfo = getattr(dataset, "metainfo", {})
+        classes = metainfo.get("thing_classes") or metainfo.get("classes")
+        if not classes or isinstance(model, RPN) or hasattr(model, "language_model"):
+            return  # proposals have no class, and a prompt brings its own
+        for name, head in model.named_modules():
+            count = getattr(head, "num_classes", len(classes))
+            if re.search(r"bbox_head(\.\d+)?$", name) and count != len(classes):
+                raise ClassCountError(
+                    f"model.{name}.num_classes is {count}, but the data have {len(classes)} "
+                    "classes. Change it, or the dataset's metainfo.classes."
+                )
 
 
 class FiniteLossHook(Hook):

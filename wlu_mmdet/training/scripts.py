@@ -7,6 +7,7 @@ from pathlib import Path
 import mmdet
 
 from ..data.labels import LabelError
+from .hooks import ClassCountError
 from .runner import WLURunner
 
 
@@ -16,5 +17,5 @@ def run_mmdet_script(name: str) -> None:
     main.__globals__["Runner"] = WLURunner  # in this run's private copy of the script
     try:
         main()
-    except (FloatingPointError, LabelError) as error:  # whose messages say it all
+    except (ClassCountError, FloatingPointError, LabelError) as error:  # whose messages say it all
         sys.exit(f"Error: {error}")

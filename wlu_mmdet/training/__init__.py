@@ -1,0 +1,1 @@
+"""MMEngine's runner, loop and hooks, mended for CPUs, few devices and long runs."""
