@@ -28,7 +28,7 @@ lint: install
 test-gpu: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(BIN)/python -m pytest -k "cuda or amp"
-	$(BIN)/wlu benchmark $(MODEL) --device cuda --json work_dirs/benchmark_cuda.json
+	$(BIN)/wlu benchmark $(MODEL) --device cuda --json work_dirs/benchmark_cuda.json --overwrite
 
 test-classic: $(CLASSIC)/installed
 	$(call PYTEST,$(CLASSIC)/bin)

@@ -91,6 +91,6 @@ def test_a_stock_checkpoint_gets_the_rows_that_need_no_training(scenes, tmp_path
     assert [row["name"] for row in rows] == ["NMS", "Soft-NMS", "M-NMS", "As configured"]
     assert not (tmp_path / "out" / "models").exists()
 
-    (tmp_path / "m.pth").rename(tmp_path / "other.pth")
+    cfg.model.test_cfg.max_per_img = 5
     with pytest.raises(FileExistsError, match="--overwrite"):
-        ablate(cfg, tmp_path / "out", tmp_path / "other.pth")
+        ablate(cfg, tmp_path / "out", tmp_path / "m.pth")

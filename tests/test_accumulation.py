@@ -7,6 +7,7 @@ import torch
 from helpers import ROOT, load_config, recorded_training, run, scene_options
 
 from wlu_mmdet import WLURunner
+from wlu_mmdet.compat.checkpoints import load_file
 from wlu_mmdet.workflows.common.configs import config_text, copy_config
 
 
@@ -74,7 +75,7 @@ def test_two_processes_and_one_agree(cfg, tmp_path):
         GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
     )
     assert "64 images: 32 on each of 2 device(s), in 4 pass(es)" in output
-    two = torch.load(tmp_path / "two" / "iter_2.pth")["state_dict"]
+    two = load_file(tmp_path / "two" / "iter_2.pth")["state_dict"]
     assert two["bbox_head.convs_pred.1.bias"][:4].abs().max() > 1e-4  # from 0
     torch.testing.assert_close(one, {name: two[name] for name in one}, atol=2e-5, rtol=1e-3)
 

@@ -13,8 +13,10 @@ from PIL import Image
 
 from wlu_mmdet import Predictor, WLURunner
 from wlu_mmdet.cli import main
+from wlu_mmdet.compat.checkpoints import load_file
 from wlu_mmdet.models import WLUTTAModel
 from wlu_mmdet.report.drawing import draw_detections
+from wlu_mmdet.workflows.calibrate import calibrate
 from wlu_mmdet.workflows.common.configs import copy_config, load_config
 
 REORDERED = "test_dataloader.dataset.metainfo.classes=(cool,warm)"
@@ -48,12 +50,34 @@ def test_the_level_changes_without_refitting(demo_dir):
         ("model.test_cfg.rescore", None, "test_cfg.rescore"),
         ("model.test_cfg.conf_thr", 0.2, "test_cfg.conf_thr"),
         ("test_dataloader.dataset.pipeline.1.scale", (160, 160), "resizing"),
+        ("test_dataloader.dataset.pipeline.0.imdecode_backend", "pillow", "imdecode_backend"),
+        ("model.bbox_head.anchor_generator.base_sizes", [[(30, 30)]], "bbox_head.anchor_generator"),
+        ("model.bbox_head.act_cfg", dict(type="ReLU"), "bbox_head.act_cfg"),
+        ("model.data_preprocessor.mean", [0, 0, 0], "data_preprocessor.mean"),
+        ("model.data_preprocessor.bgr_to_rgb", False, "data_preprocessor.bgr_to_rgb"),
     ],
 )
 def test_other_settings_get_no_intervals(option, value, cause, demo_dir):
     model = open_model(demo_dir, **{option: value})
     with pytest.warns(UserWarning, match=f"No intervals: {cause} changed"):
         assert "edge_intervals" not in detect(model, demo_dir)
+
+
+def test_settings_of_training_alone_leave_the_intervals(demo_dir):
+    options = {"model.bbox_head.loss_xy.loss_weight": 3, "model.train_cfg.assigner.min_pos_iou": 1}
+    assert "edge_intervals" in detect(open_model(demo_dir, **options), demo_dir)
+
+
+def test_training_images_are_found_inside_any_wrapper_and_as_copies(demo_dir, tmp_path):
+    cfg = load_config(demo_dir / "config.py")
+    own, calib = cfg.train_dataloader.dataset, cfg.calib_dataloader.dataset
+    copied = shutil.copytree(demo_dir / "scenes", tmp_path / "copy")
+    leak = dict(
+        type="RepeatDataset", times=2, dataset=dict(calib, data_root=str(copied), indices=7)
+    )
+    cfg.train_dataloader.dataset = dict(type="ConcatDataset", datasets=[own, leak])
+    with pytest.raises(ValueError, match=r"^7 calibration images"):
+        calibrate(cfg, demo_dir / "model.pth", tmp_path)
 
 
 def test_a_change_in_memory_counts_too(demo_dir):
@@ -92,13 +116,13 @@ def test_a_fine_tuned_checkpoint_has_no_calibration(demo_dir, tmp_path):
     cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
     WLURunner.from_cfg(cfg).train()
     assert not any(
-        "calibration" in key for key in torch.load(tmp_path / "epoch_1.pth")["state_dict"]
+        "calibration" in key for key in load_file(tmp_path / "epoch_1.pth")["state_dict"]
     )
 
 
 def test_a_later_format_is_refused(demo_dir, tmp_path):
-    folder = edited(demo_dir, tmp_path, lambda state: state["calibration.format_version"].fill_(2))
-    with pytest.raises(ValueError, match="has format 2"):
+    folder = edited(demo_dir, tmp_path, lambda state: state["calibration.format_version"].fill_(99))
+    with pytest.raises(ValueError, match="has format 99"):
         open_model(folder)
 
 

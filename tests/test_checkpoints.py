@@ -1,5 +1,7 @@
+import collections
 import functools
 import http.server
+import json
 import os
 import pickle
 import threading
@@ -8,10 +10,12 @@ import pytest
 import torch
 from helpers import build_model, load_config, sample, scene_options
 from mmdet.apis import inference_detector, init_detector
+from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader, load_checkpoint
 
 from wlu_mmdet import WLURunner
+from wlu_mmdet.compat.checkpoints import load_file
 
 STOCK = "yolov3_tiny_bccd"
 
@@ -80,7 +84,7 @@ def test_resume_and_init_detector_read_mmengines_checkpoints(scenes, tmp_path):
     cfg.train_cfg.max_epochs = 1
     WLURunner.from_cfg(cfg).train()
 
-    checkpoint = torch.load(tmp_path / "epoch_1.pth")
+    checkpoint = load_file(tmp_path / "epoch_1.pth")
     checkpoint["meta"]["config"] = f"open({str(tmp_path / 'ran')!r}, 'w')"
     torch.save(checkpoint, tmp_path / "epoch_1.pth")
     cfg.train_cfg.max_epochs, cfg.resume = 2, True
@@ -125,3 +129,45 @@ def test_loading_runs_no_code(by_url, tmp_path, served):
         with pytest.raises(pickle.UnpicklingError):
             CheckpointLoader.load_checkpoint(f"{folder}/{name}.pth")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("scheme", ["open-mmlab", "mmcls", "torchvision"])
+def test_named_checkpoints_run_no_code(scheme, tmp_path, served, monkeypatch):
+    torch.save(dict(state_dict={"backbone.a": torch.ones(1)}), tmp_path / "good.pth")
+    torch.save(Calls(os.mkdir, str(tmp_path / "ran")), tmp_path / "bad.pth")
+    urls = {name: f"{served}/{name}.pth" for name in ("good", "bad")}
+    for table in ("external", "mmcls", "torchvision"):
+        monkeypatch.setattr(f"mmengine.runner.checkpoint.get_{table}_models", lambda: urls)
+    state = CheckpointLoader.load_checkpoint(f"{scheme}://good")["state_dict"]
+    assert list(state) == ["a" if scheme == "mmcls" else "backbone.a"]
+    with pytest.raises(pickle.UnpicklingError):
+        CheckpointLoader.load_checkpoint(f"{scheme}://bad")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_named_checkpoint_on_disk_runs_no_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("MMENGINE_HOME", str(tmp_path))
+    (tmp_path / "open_mmlab.json").write_text(json.dumps(dict(mine="bad.pth")))
+    torch.save(Calls(os.mkdir, str(tmp_path / "ran")), tmp_path / "bad.pth")
+    with pytest.raises(pickle.UnpicklingError):
+        CheckpointLoader.load_checkpoint("open-mmlab://mine")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_other_codes_harmless_checkpoints_load(tmp_path):
+    counts = collections.defaultdict(int, a=2)
+    content = dict(
+        cfg=ConfigDict(a=dict(b=[1])), counts=counts, lists=collections.defaultdict(list)
+    )
+    torch.save(content, tmp_path / "theirs.pth")
+    assert CheckpointLoader.load_checkpoint(str(tmp_path / "theirs.pth")) == content
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch's safe globals")
+def test_the_users_own_safe_globals_hold(tmp_path):
+    torch.save(Calls(getattr, "text", "__doc__"), tmp_path / "theirs.pth")
+    before = set(torch.serialization.get_safe_globals())
+    with torch.serialization.safe_globals([getattr]):
+        assert load_file(tmp_path / "theirs.pth") == torch.load(tmp_path / "theirs.pth")
+    assert set(torch.serialization.get_safe_globals()) == before
+    assert "builtins.getattr" not in str(before)

@@ -24,7 +24,7 @@ def test_blurred_edges_come_out_uncertain_and_the_intervals_hold(demo_dir):
 
 def test_the_demo_overwrites_nobodys_files(tmp_path):
     (tmp_path / "config.py").write_text("mine")
-    with pytest.raises(SystemExit, match="not the demo's"):
+    with pytest.raises(SystemExit, match=r"config\.py exists"):
         main(["demo", "--out", str(tmp_path)])
     assert (tmp_path / "config.py").read_text() == "mine"
 

@@ -7,6 +7,8 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 
 from wlu_mmdet import WLURunner
+from wlu_mmdet.cli import main
+from wlu_mmdet.workflows import demo
 from wlu_mmdet.workflows.common.configs import copy_config
 
 
@@ -71,3 +73,39 @@ def test_resuming_a_fine_tune_that_saved_nothing_starts_from_its_weights(cfg, tm
     runner = WLURunner.from_cfg(cfg)
     runner.load_or_resume()
     assert (runner.model.bbox_head.convs_pred[0].bias == 7).all()
+
+
+def test_a_second_run_does_not_replace_the_first(cfg, tmp_path):
+    cfg.train_cfg.max_epochs = 1
+    WLURunner.from_cfg(cfg).train()
+    first = (tmp_path / "epoch_1.pth").read_bytes()
+    with pytest.raises(FileExistsError, match=r"epoch_1\.pth is from an earlier run.*--resume"):
+        WLURunner.from_cfg(cfg).train()
+    assert (tmp_path / "epoch_1.pth").read_bytes() == first
+    cfg.overwrite = True
+    WLURunner.from_cfg(cfg).train()
+    assert (tmp_path / "epoch_1.pth").read_bytes() != first
+
+
+def test_a_runs_dumped_config_keeps_class_names_as_text(cfg, tmp_path):
+    cfg.classes = ("{{$HOME:x}}", "\\{{{ fileDirname }}")
+    WLURunner.from_cfg(cfg)
+    (dumped,) = tmp_path.glob("*.py")
+    assert Config.fromfile(dumped).classes == cfg.classes
+
+
+def test_the_demo_replaces_only_what_it_wrote(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_run", lambda out: (out / "model.pth").write_text("the demo's"))
+    (tmp_path / "scenes").mkdir()
+    demo.demo(tmp_path)
+    demo.demo(tmp_path)
+    (tmp_path / "model.pth").write_text("the user's")
+    with pytest.raises(FileExistsError, match=r"model\.pth exists"):
+        demo.demo(tmp_path)
+    assert (tmp_path / "model.pth").read_text() == "the user's"
+
+
+def test_the_benchmark_keeps_earlier_results(tmp_path):
+    (tmp_path / "times.json").write_text("earlier")
+    with pytest.raises(SystemExit, match="--overwrite"):
+        main(["benchmark", "--json", str(tmp_path / "times.json")])

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -157,3 +158,83 @@ def test_a_jpeg_with_data_after_its_end_is_whole(scene, tmp_path):
     Image.open(scene).save(tmp_path / "a.jpg")
     (tmp_path / "b.jpg").write_bytes((tmp_path / "a.jpg").read_bytes() + b"a phone's video")
     assert np.array_equal(read_image(tmp_path / "b.jpg"), read_image(tmp_path / "a.jpg"))
+
+
+def test_odd_files_do_not_stop_the_others(demo_dir, scene, tmp_path, capsys):
+    folder = tmp_path / "in"
+    folder.mkdir()
+    shutil.copy(scene, folder / f"{'長' * 83}.png")
+    Image.new("L", (70_000, 400)).save(folder / "huge.png")
+    Image.new("RGB", (3000, 1)).save(folder / "thin.png")
+    for name in ("phone.heic", "camera.MTS", "raw.nef"):
+        (folder / name).write_bytes(b"not decodable")
+    with pytest.raises(SystemExit):
+        predict(demo_dir, tmp_path / "out", folder)
+    results = json.loads((tmp_path / "out" / "predictions.json").read_bytes())
+    assert [Path(each["path"]).name for each in results["failed"]] == [
+        *("phone.heic", "thin.png", "camera.MTS")
+    ]
+    assert "too thin" in results["failed"][1]["error"]
+    assert [(tmp_path / "out" / each["picture"]).exists() for each in results["images"]] == [1, 1]
+    assert "1 .nef" in capsys.readouterr().err
+
+
+def test_a_4k_video_with_its_candidates(demo_dir, tmp_path):
+    codec = cv2.VideoWriter.fourcc(*"MJPG")
+    writer = cv2.VideoWriter(str(tmp_path / "4k.avi"), codec, 5, (4096, 400))
+    writer.write(np.zeros((400, 4096, 3), np.uint8))
+    writer.release()
+    (frame,) = predict(demo_dir, tmp_path / "out", tmp_path / "4k.avi", "--candidates")["images"]
+    assert cv2.VideoCapture(str(tmp_path / "out" / frame["picture"])).read()[1].shape[1] == 7686
+
+
+def test_an_interrupted_run_keeps_its_work_and_goes_on(demo_dir, tmp_path, monkeypatch, capsys):
+    images = sorted((demo_dir / "scenes" / "val").iterdir())[:5]
+    whole = predict(demo_dir, tmp_path / "whole", *images, "--batch-size", 1)
+    read = []
+
+    def interrupted_once(path):
+        read.append(path)
+        if len(read) == 3:
+            raise KeyboardInterrupt
+        return read_image(path)
+
+    monkeypatch.setattr("wlu_mmdet.workflows.predict.command.read_image", interrupted_once)
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="130"):
+        predict(demo_dir, tmp_path / "out", *images, "--batch-size", 1)
+    assert len(capsys.readouterr().err.splitlines()) == 1
+    kept = json.loads((tmp_path / "out" / "predictions.json").read_text())
+    assert (kept["images"], kept["unfinished"]) == (whole["images"][:2], list(map(str, images[2:])))
+
+    with pytest.raises(SystemExit, match="--overwrite"):
+        predict(demo_dir, tmp_path / "out", *images, "--score-thr", 0.9)
+    assert predict(demo_dir, tmp_path / "out", *images, "--batch-size", 1) == whole
+    assert read == images[:3] + images[2:]
+
+
+def test_earlier_pictures_are_neither_input_nor_left_behind(demo_dir, scene, tmp_path):
+    for name in ("a.png", "b.png"):
+        shutil.copy(scene, tmp_path / name)
+    predict(demo_dir, tmp_path / "first", tmp_path)
+    assert len(predict(demo_dir, tmp_path / "second", tmp_path)["images"]) == 2
+
+    own = shutil.copy(scene, tmp_path / "first" / "pictures" / "own.png")
+    predict(demo_dir, tmp_path / "first", tmp_path / "a.png", "--overwrite")
+    assert sorted(file.name[0] for file in own.parent.iterdir()) == ["a", "o"]
+    with pytest.raises(SystemExit, match="inputs are pictures"):
+        predict(demo_dir, tmp_path / "first", own.parent, "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fault", "size"),
+    [("uint16", 65535, 1), ("uint16", 65535, 5), ("uint16", 4095, 1), ("float32", np.inf, 1)],
+)
+def test_a_hot_pixel_leaves_a_deep_image_as_it_is(dtype, fault, size, scene, tmp_path):
+    pixels = (4 * cv2.imread(str(scene), cv2.IMREAD_GRAYSCALE).astype(int)).astype(dtype)
+    cv2.imwrite(str(tmp_path / "clean.tif"), pixels)
+    expected = (pixels - pixels.min()) / np.ptp(pixels) * 255
+    np.testing.assert_allclose(read_image(tmp_path / "clean.tif")[..., 1], expected, atol=1e-3)
+    pixels[:size, :size], expected[:size, :size] = fault, 255
+    cv2.imwrite(str(tmp_path / "hot.tif"), pixels)
+    np.testing.assert_allclose(read_image(tmp_path / "hot.tif")[..., 1], expected, atol=1e-3)

@@ -8,6 +8,7 @@ from .compat import checkpoints  # noqa: E402
 from .data.dataset import WLUDataset  # noqa: E402
 from .evaluation import UncertaintyMetric, WLUCocoMetric  # noqa: E402
 from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
+from .models.certificate import migrate  # noqa: E402
 from .paths import config  # noqa: E402
 from .postprocess import MNMS, UncertaintyScore  # noqa: E402
 from .report.visualizer import WLUVisualizer  # noqa: E402
@@ -15,7 +16,7 @@ from .training import unfolding  # noqa: E402, F401  (it registers its hook)
 from .training.runner import WLURunner  # noqa: E402
 from .workflows.predict import Predictor  # noqa: E402
 
-checkpoints.register_safe_loaders()
+checkpoints.register_safe_loaders(migrate)
 
 __all__ = [
     "MNMS",

@@ -11,7 +11,7 @@ from pathlib import Path
 from mmengine.config import Config, DictAction
 
 from .compat.devices import select_device
-from .files import write_text
+from .files import require_free, write_text
 from .postprocess.intervals import Coverage
 from .report.ablation import accuracy_table
 from .report.benchmark import markdown
@@ -28,7 +28,7 @@ from .workflows.upgrade import MAX_IMAGES, upgrade
 
 
 def _demo(args: argparse.Namespace) -> None:
-    print(demo(args.out))
+    print(demo(args.out, args.overwrite))
 
 
 def _init(args: argparse.Namespace) -> None:
@@ -84,6 +84,7 @@ def _export(args: argparse.Namespace) -> None:
 def _benchmark(args: argparse.Namespace) -> None:
     if args.config and not args.checkpoint:
         raise ValueError("Give a checkpoint with the config: random weights would mislead.")
+    require_free(*filter(None, [args.json]), overwrite=args.overwrite)
     results = benchmark(args.config and _config(args), args.checkpoint, args.device, args.parts)
     print(markdown(results))
     if args.json:
@@ -129,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
 
     verb = add_verb(_demo, "train on generated scenes and draw the uncertainty")
     verb.add_argument("--out", type=Path, default=Path("work_dirs/demo"), metavar="DIR")
+    verb.add_argument("--overwrite", action="store_true", help="replace what a demo did not write")
 
     verb = add_verb(_init, "write a config for your own COCO, Pascal VOC or YOLO labels")
     labels = verb.add_mutually_exclusive_group(required=True)
@@ -193,6 +195,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_config(verb, nargs="?")
     verb.add_argument("checkpoint", nargs="?", help="without one, the demo's model is trained")
     verb.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    verb.add_argument("--overwrite", action="store_true", help="replace that file")
     verb.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     return parser
 
@@ -205,3 +208,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.run(args)
     except (OSError, ValueError, RuntimeError, FloatingPointError, pickle.UnpicklingError) as error:
         sys.exit(f"wlu: {error}")
+    except KeyboardInterrupt as stop:
+        print(f"wlu: interrupted. {stop}".strip(), file=sys.stderr)
+        sys.exit(130)

@@ -1,6 +1,7 @@
 """Write files whole or not at all."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,15 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8", "backslashreplace")  # a file name can hold any bytes
+
+
+def digest(path: str | Path) -> str:
+    """Identify a file by its content."""
+    checksum = hashlib.sha256()
+    with Path(path).open("rb") as file:
+        while block := file.read(2**20):
+            checksum.update(block)
+    return checksum.hexdigest()
 
 
 def require_free(*paths: Path, overwrite: bool) -> None:

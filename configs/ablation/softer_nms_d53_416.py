@@ -3,6 +3,6 @@ _base_ = "../yolo_wlu_d53_416.py"
 
 loss = dict(type="KLLoss", loss_weight=0.5)
 model = dict(
-    bbox_head=dict(loss_xy=loss, loss_wh=loss, natural_gradient=False),
+    bbox_head=dict(loss_xy=loss, loss_wh=loss, scale_gradient=False),
     test_cfg=dict(rescore=None, nms=dict(type="VarianceVoting", temperature=0.01)),
 )

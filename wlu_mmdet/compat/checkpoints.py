@@ -2,25 +2,34 @@
 
 On torch >= 2.6 MMEngine cannot open its own checkpoints, because they hold NumPy arrays and
 ``HistoryBuffer`` objects. On older torch, and from a URL on any torch, it opens them by
-unpickling whatever they contain. Both are mended by one allow-list.
+unpickling whatever they contain. Both are mended by one allow-list, which is in force only while
+we load, and yields to the user's own safe globals.
 """
 
+import argparse
 import codecs
 import collections
+import contextlib
+import functools
+import io
 import os
 import pickle
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
 import numpy as np
 import torch
+from mmengine import fileio
+from mmengine.config import ConfigDict
 from mmengine.dist import barrier, get_local_rank
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
+from mmengine.runner import checkpoint as stock
+from torch import _weights_only_unpickler as weights_only
 
 _HAS_SAFE_GLOBALS = torch.__version__ >= "2.6"  # the first that takes (object, name) pairs
 # torch raises a plain RuntimeError for most of these, as it does for a damaged archive.
@@ -34,11 +43,17 @@ def _history_statistic(owner: object, name: str) -> Callable:
     return getattr(HistoryBuffer, name)
 
 
+_PLAIN_TYPES = (
+    *(bool, dict, float, int, list, set, str, tuple, argparse.Namespace, collections.Counter),
+    *(ConfigDict, HistoryBuffer, np.dtype, np.ndarray),
+    *(type(np.dtype(code)) for code in "?bhilqBHILQefdU"),
+)
 _ALLOWED: dict[str, Any] = {
+    **{f"{kind.__module__}.{kind.__qualname__}": kind for kind in _PLAIN_TYPES},
+    "_codecs.encode": codecs.encode,
     "builtins.getattr": _history_statistic,
-    "mmengine.logging.history_buffer.HistoryBuffer": HistoryBuffer,
-    "numpy.dtype": np.dtype,
-    "numpy.ndarray": np.ndarray,
+    # torch's own unpickler fills no other kind of dict than a plain one.
+    "collections.defaultdict": (lambda *_: {}) if _HAS_SAFE_GLOBALS else collections.defaultdict,
     # NumPy 2 renamed `core`. Both names are listed so that checkpoints move between stacks.
     **{
         f"numpy.{core}.multiarray.{rebuild.__name__}": rebuild
@@ -49,20 +64,17 @@ _ALLOWED: dict[str, Any] = {
 }
 
 
+def _users_globals() -> dict[str, Any]:
+    return getattr(weights_only, "_get_user_allowed_globals", dict)()
+
+
 class _AllowListUnpickler(pickle.Unpickler):
     """``weights_only`` for torch < 2.6, where that option cannot take our allow-list."""
 
     def find_class(self, module: str, name: str) -> Any:
-        from torch._weights_only_unpickler import _get_allowed_globals
-
-        allowed = {
-            **_get_allowed_globals(),
-            **_ALLOWED,
-            "_codecs.encode": codecs.encode,
-            "builtins.set": set,
-            "collections.Counter": collections.Counter,
-        }
+        allowed = {**weights_only._get_allowed_globals(), **_ALLOWED, **_users_globals()}
         path = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        path = path.replace("builtins.long", "builtins.int").replace(".unicode", ".str")
         if path not in allowed:
             raise pickle.UnpicklingError(f"Refused to load {path}, which could run code.")
         return allowed[path]
@@ -75,12 +87,28 @@ _ALLOW_LIST_PICKLE = types.SimpleNamespace(
 )
 
 
+@contextlib.contextmanager
+def _restricted() -> Iterator[dict[str, Any]]:
+    """Yield the options under which ``torch.load`` takes the allow-list and nothing else."""
+    if os.getenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") == "1":
+        yield dict(weights_only=False)
+    elif _HAS_SAFE_GLOBALS:
+        theirs = _users_globals()
+        ours = [(value, name) for name, value in _ALLOWED.items() if name not in theirs]
+        with torch.serialization.safe_globals(ours):
+            yield dict(weights_only=True)
+    else:
+        yield dict(pickle_module=_ALLOW_LIST_PICKLE)
+
+
 def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
     """Read a checkpoint that holds nothing but tensors, arrays and plain data."""
-    path = Path(filename).expanduser()
-    native = _HAS_SAFE_GLOBALS or os.getenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") == "1"
+    remote = "://" in str(filename)
+    path = filename if remote else Path(filename).expanduser()
+    file = io.BytesIO(fileio.get(path)) if remote else path
     try:
-        checkpoint = torch.load(path, map_location, None if native else _ALLOW_LIST_PICKLE)
+        with _restricted() as options:
+            checkpoint = torch.load(file, map_location, **options)
     except IsADirectoryError:
         raise IsADirectoryError(f"{path} is a folder. Name the .pth file in it.") from None
     except OSError:
@@ -116,12 +144,36 @@ def load_url(url: str, map_location: Any = "cpu") -> Any:
     return load_file(path, map_location)
 
 
-def register_safe_loaders() -> None:
-    """Make MMEngine read files and URLs with the loaders above."""
-    if _HAS_SAFE_GLOBALS:
-        dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdU"}
-        torch.serialization.add_safe_globals(
-            [*dtypes, *((value, name) for name, value in _ALLOWED.items())]
-        )
-    CheckpointLoader.register_scheme("", load_file, force=True)
-    CheckpointLoader.register_scheme(["http://", "https://"], load_url, force=True)
+def load_named(name: str, map_location: Any = "cpu") -> Any:
+    """Look a model up as MMEngine does, whose own loaders for these names unpickle freely."""
+    scheme, key = name.split("://", 1)
+    if scheme == "mmcls":
+        sources = stock.get_mmcls_models()
+    elif scheme in ("torchvision", "modelzoo"):
+        sources = stock.get_torchvision_models()
+    else:
+        sources, key = stock.get_external_models(), stock.get_deprecated_model_names().get(key, key)
+    if key not in sources:
+        raise FileNotFoundError(f"MMEngine knows no checkpoint named {name}.")
+    if "://" in sources[key]:
+        checkpoint = load_url(sources[key], map_location)
+    else:
+        checkpoint = load_file(Path(stock._get_mmengine_home(), sources[key]), map_location)
+    return stock._process_mmcls_checkpoint(checkpoint) if scheme == "mmcls" else checkpoint
+
+
+def register_safe_loaders(migrate: Callable[[Any], Any]) -> None:
+    """Make MMEngine read every checkpoint with the loaders above, and pass it to ``migrate``."""
+    names = ["open-mmlab://", "openmmlab://", "mmcls://", "torchvision://", "modelzoo://"]
+    schemes = {
+        load_file: ["", r"(\S+\:)?s3://", r"(\S+\:)?petrel://"],
+        load_url: ["http://", "https://"],
+        load_named: names,
+    }
+    for load, prefixes in schemes.items():
+
+        @functools.wraps(load)
+        def migrating(name: str, map_location: Any = "cpu", load: Any = load) -> Any:
+            return migrate(load(name, map_location))
+
+        CheckpointLoader.register_scheme(prefixes, migrating, force=True)

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from mmengine.config import Config, ConfigDict
 
 
+def leaves(settings: ConfigDict) -> list[ConfigDict]:
+    """List the datasets of a dataloader, inside any wrappers that join, repeat or mix them."""
+    inner = [settings["dataset"]] if "dataset" in settings else settings.get("datasets")
+    return [leaf for each in inner for leaf in leaves(each)] if inner else [settings]
+
+
 def innermost(dataloader: ConfigDict) -> ConfigDict:
-    """Find the dataset inside wrappers that repeat or mix it, or the first of several."""
-    dataset = dataloader.dataset
-    while "dataset" in dataset or "datasets" in dataset:
-        dataset = dataset.get("dataset") or dataset.datasets[0]
-    return dataset
+    return leaves(dataloader)[0]
 
 
 def inference_loader(cfg: Config) -> ConfigDict:
@@ -24,6 +27,14 @@ def resizing_steps(cfg: Config) -> list[ConfigDict]:
     """Return the steps of the test pipeline between loading an image and packing it."""
     steps = innermost(inference_loader(cfg)).pipeline
     return [step for step in steps if not re.search(r"Load|\bPack", step["type"])]
+
+
+def loading_options(cfg: Config) -> dict[str, Any]:
+    """Return those options of the test pipeline's first step that can change an image's pixels."""
+    steps = innermost(inference_loader(cfg)).pipeline
+    first = steps[0] if steps and "Load" in steps[0]["type"] else {}
+    harmless = ("type", "_scope_", "backend_args", "file_client_args", "to_float32", "ignore_empty")
+    return {key: value for key, value in first.items() if key not in harmless}
 
 
 def configured_classes(cfg: Config) -> Sequence[str] | None:

@@ -1,5 +1,6 @@
 """The detector that brings our post-processing, uncertainty and intervals to a stock head."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from mmengine.config import Config
 from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
-from ..data.pipelines import resizing_steps
+from ..data.pipelines import loading_options, resizing_steps
 from ..postprocess import Fields, Frames, PostProcessor, by_image
 from ..postprocess.fields import require_fields
 from ..postprocess.intervals import Calibration
@@ -42,7 +43,8 @@ class WLUDetector(SingleStageDetector):
         use_syncbn: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **copy.deepcopy(kwargs))  # detectors write into their settings
+        self._built_from = copy.deepcopy(dict(kwargs, variance_branch=variance_branch))
         self.variance_branch: Any = MODELS.build(variance_branch) if variance_branch else None
         self.certificate: Certificate | None = None
         self.cfg: Config | None = None  # `init_detector` and `WLURunner` set it
@@ -106,7 +108,9 @@ class WLUDetector(SingleStageDetector):
 
     def postprocessor(self) -> PostProcessor:
         """Return what ``test_cfg`` describes, with intervals only if they hold for it."""
-        resizing = self.certificate and self.cfg and resizing_steps(self.cfg)
+        resizing = (
+            self.certificate and self.cfg and (resizing_steps(self.cfg), loading_options(self.cfg))
+        )
         state = (repr(self.test_cfg), repr(resizing), self.has_fitted_branch())
         if self._prepared is None or self._prepared[0] != state:
             test_cfg = self.test_cfg
@@ -122,15 +126,18 @@ class WLUDetector(SingleStageDetector):
         return PostProcessor({**test_cfg, **self.decoder.overrides}, calibration)
 
     def certify(self, calibration: Calibration, cfg: Config) -> None:
-        """Serve intervals while the weights, ``test_cfg`` and resizing stay as they are."""
-        settings = settings_of(self.test_cfg, cfg)
+        """Serve intervals while the weights, the settings and the pipeline stay as they are."""
+        self._built_from = copy.deepcopy(cfg.model) if cfg else self._built_from
+        settings = settings_of(self._built_from, self.test_cfg, cfg)
         self.certificate = Certificate(calibration, checksum_of(self.state_dict()), settings)
         self.cfg, self._prepared = cfg, None
 
     def _valid_calibration(self) -> Calibration | None:
         if not self.certificate:
             return None
-        if changes := self.certificate.changes(self.test_cfg, self.cfg):
+        if changes := self.certificate.changes(
+            settings_of(self._built_from, self.test_cfg, self.cfg)
+        ):
             _warn(f"No intervals: {', '.join(changes)} changed since calibration.")
             return None
         return self.certificate.calibration

@@ -4,7 +4,13 @@ from mmdet.models.losses import weight_reduce_loss
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from ..ops import gaussian_log_density, kl_smooth_l1, laplace_log_density, nll_tanh
+from ..ops import (
+    gaussian_log_density,
+    kl_smooth_l1,
+    laplace_log_density,
+    nll_tanh,
+    standardised_pull,
+)
 
 
 class LikelihoodLoss(nn.Module):
@@ -34,16 +40,23 @@ class LikelihoodLoss(nn.Module):
         weight: Tensor | None = None,
         avg_factor: float | None = None,
         reduction_override: str | None = None,
+        outputs: Tensor | None = None,
     ) -> Tensor:
-        """Weigh and reduce the elementwise loss. An ``avg_factor`` divides its sum."""
+        """Weigh and reduce the elementwise loss. An ``avg_factor`` divides its sum.
+
+        Given the network's ``outputs`` behind the means, those learn by ``standardised_pull``,
+        and only the variances by the loss's own gradient. The value is the same.
+        """
         reduction = reduction_override or self.reduction
         if avg_factor is not None and reduction == "sum":
             reduction = "mean"
         elif avg_factor is None and reduction == "mean" and not mean.numel():
             reduction = "sum"  # the mean of nothing is NaN
-        loss = self.elementwise(mean, variance, target)
+        loss = self.elementwise(mean if outputs is None else mean.detach(), variance, target)
         if self.beta:
             loss = loss * variance.detach() ** self.beta
+        if outputs is not None:
+            loss = loss + standardised_pull(outputs, mean, variance, target)
         return self.loss_weight * weight_reduce_loss(loss, weight, reduction, avg_factor)
 
 

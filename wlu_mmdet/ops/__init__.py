@@ -8,7 +8,7 @@ from .likelihood import (
     laplace_log_density,
     lower_bound,
     nll_tanh,
-    with_natural_gradient,
+    standardised_pull,
 )
 from .nms import nms_groups
 from .variances import logits_to_variances, variances_to_edge_stds
@@ -28,6 +28,6 @@ __all__ = [
     "nms_groups",
     "paired_iou",
     "per_edge",
+    "standardised_pull",
     "variances_to_edge_stds",
-    "with_natural_gradient",
 ]

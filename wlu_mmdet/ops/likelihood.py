@@ -13,6 +13,9 @@ _MIN_VARIANCE = 1e-12
 # Below this ln p, tanh(p) equals p in float64. Above the other bound, it equals 1.
 _LOG_DENSITY_RANGE = (-20.0, 3.0)
 
+# In standard deviations. Beyond this, an error is as likely the label's as the model's.
+_MAX_PULL = 2.0
+
 
 class _LowerBound(torch.autograd.Function):
     @staticmethod
@@ -71,16 +74,17 @@ def laplace_log_density(mean: Tensor, variance: Tensor, target: Tensor) -> Tenso
     return -error.abs() / scale - (2 * scale).log()
 
 
-def with_natural_gradient(means: Tensor, outputs: Tensor, variances: Tensor) -> Tensor:
-    """Return ``means``, whose gradient reaches the network's ``outputs`` times the variance.
+def standardised_pull(outputs: Tensor, mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+    """Return zeros, whose gradient by ``outputs`` is the error in standard deviations, up to 2.
 
-    A likelihood pulls on a mean with its error over its variance. That has no bound, so a few
-    surprises take up all that gradient clipping allows. Times the variance, the pull is the error
-    itself. It also skips any sigmoid between output and mean, as cross-entropy does.
+    NLL-Tanh's own gradient is the error over the variance for an outlier, which takes up all that
+    gradient clipping allows, and next to nothing for a box that is nearly right. This has the same
+    sign and a steady size. ``mean`` must rise with ``outputs``; its slope is left out.
 
-    >>> outputs = torch.zeros(1, requires_grad=True)
-    >>> means = with_natural_gradient(outputs.sigmoid(), outputs, torch.tensor([0.25]))
-    >>> means.item(), torch.autograd.grad(means.sum(), outputs)[0].item()
-    (0.5, 0.25)
+    >>> outputs, variance = torch.zeros(2, requires_grad=True), torch.tensor(0.25)
+    >>> pull = standardised_pull(outputs, outputs, variance, torch.tensor([0.25, -9]))
+    >>> torch.autograd.grad(pull.sum(), outputs)[0].tolist()
+    [-0.5, 2.0]
     """
-    return means.detach() + (outputs - outputs.detach()) * variances.detach()
+    error, variance = _promoted(mean.detach(), variance.detach(), target)
+    return (outputs.detach() - outputs) * (error / variance.sqrt()).clamp(-_MAX_PULL, _MAX_PULL)

@@ -19,7 +19,7 @@ def draw_detections(
     Each edge gets a band: its interval, or else one standard deviation on either side.
     If they have ``scores``, each gets a caption.
     """
-    size = (round(image.width * zoom), round(image.height * zoom))
+    size = (max(round(image.width * zoom), 2), max(round(image.height * zoom), 2))
     picture = image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(picture, "RGBA")
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), max(12, min(size) // 40))

@@ -1,5 +1,6 @@
 """A titled table of text, for the terminal, Markdown and HTML."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,8 +15,18 @@ class Table:
     note: str = ""
 
     def markdown(self) -> str:
-        body = tabulate(self.rows, self.header, "github", disable_numparse=True)
+        header, *rows = [list(map(_as_text, row)) for row in [self.header, *self.rows]]
+        body = tabulate(rows, header, "github", disable_numparse=True)
         return "\n\n".join(filter(None, [f"## {self.title}", body, self.note])) + "\n"
+
+
+def _as_text(cell: str) -> str:
+    r"""Keep a cell from ending early, or from becoming HTML.
+
+    >>> print(_as_text("a|b\n<i>"))
+    a\|b \<i>
+    """
+    return re.sub(r"([\\|<])", r"\\\1", " ".join(cell.splitlines()))
 
 
 def number(value: float | None, spec: str = ".1f") -> str:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..compat.checkpoints import stored_classes
+from ..compat.config_text import LiteralConfig
 from ..compat.devices import CpuAmpOptimWrapper
 from ..data.labels import require_same_order
 from ..files import replacing
@@ -44,12 +45,14 @@ def latest_checkpoint(work_dir: Path) -> str | None:
 class WLURunner(Runner):
     """The stock runner with its faults mended. Select it with ``runner_type="WLURunner"``.
 
-    It reads two more config keys. ``channels_last=True`` stores the weights in that memory
+    It reads three more config keys. ``overwrite=True`` lets a new run replace an earlier one's
+    checkpoints. ``channels_last=True`` stores the weights in that memory
     format, in which small networks train faster on a CPU. ``total_batch`` holds the arguments of
     ``AccumulatingTrainLoop``, and applies while ``train_dataloader.batch_size`` is ``None``.
     """
 
     def setup_env(self, env_cfg: dict) -> None:
+        self.cfg = LiteralConfig.of(self.cfg)  # before it is first dumped
         # MMEngine's launcher selects a CUDA device even where there is none.
         if self.launcher == "pytorch" and get_device() == "cpu" and not is_distributed():
             torch.distributed.init_process_group("gloo")
@@ -125,6 +128,15 @@ class WLURunner(Runner):
             with replacing(Path(out_dir, filename)) as scratch:
                 super().save_checkpoint(str(scratch.parent), scratch.name, *args, **kwargs)
         self.message_hub.update_info("last_good_ckpt", f"{out_dir}/{filename}", resumed=False)
+
+    def train(self) -> nn.Module:
+        earlier = latest_checkpoint(Path(self.work_dir))
+        if earlier and not (self._resume or self.cfg.get("overwrite")):  # type: ignore[has-type]
+            raise FileExistsError(
+                f"{earlier} is from an earlier run, which this one would replace. Add --resume, "
+                "choose another --work-dir, or add --cfg-options overwrite=True."
+            )
+        return super().train()
 
     def load_or_resume(self) -> None:
         if self._resume and not self._load_from and not self._has_loaded:  # type: ignore[has-type]

@@ -17,5 +17,10 @@ def run_mmdet_script(name: str) -> None:
     main.__globals__["Runner"] = WLURunner  # in this run's private copy of the script
     try:
         main()
-    except (ClassCountError, FloatingPointError, LabelError) as error:  # whose messages say it all
-        sys.exit(f"Error: {error}")
+    except (
+        ClassCountError,
+        FileExistsError,
+        FloatingPointError,
+        LabelError,
+    ) as error:
+        sys.exit(f"Error: {error}")  # their messages say it all

@@ -1,5 +1,6 @@
 """``wlu demo``: train on generated scenes, and see whether the blurred edges come out uncertain."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from mmengine.runner import find_latest_checkpoint
 from PIL import Image
 
 from ..data.scenes import CLASSES, write_scenes
+from ..files import digest, require_free, write_text
 from ..paths import config
 from ..report.drawing import draw_detections, grid
 from .calibrate import calibrate
@@ -22,6 +24,7 @@ from .common.training import train
 
 _TRAIN_IMAGES, _CALIBRATION_IMAGES, _VAL_IMAGES = 800, 300, 200
 _SHOWN_SCORE = 0.3
+_STAMP = ".demo.json"
 
 
 @dataclass
@@ -46,11 +49,17 @@ class DemoResult:
         )
 
 
-def demo(out: Path) -> DemoResult:
+def demo(out: Path, overwrite: bool = False) -> DemoResult:
     """Write the scenes, ``config.py``, ``model.pth`` and ``detections.png`` into ``out``."""
     out = out.resolve()
-    if not (out / "scenes").is_dir() and any(out.glob("*")):
-        raise FileExistsError(f"{out} holds files that are not the demo's. Choose another --out.")
+    _require_own(out, overwrite)
+    try:
+        return _run(out)
+    finally:  # also if interrupted
+        write_text(out / _STAMP, json.dumps(_digests(out)))
+
+
+def _run(out: Path) -> DemoResult:
     write_scenes(out / "scenes", "train", _TRAIN_IMAGES, seed=0)
     write_scenes(out / "scenes", "calib", _CALIBRATION_IMAGES, seed=2)
     val_file = write_scenes(out / "scenes", "val", _VAL_IMAGES, seed=1)
@@ -61,7 +70,7 @@ def demo(out: Path) -> DemoResult:
     cfg.val_evaluator.ann_file = cfg.test_evaluator.ann_file = str(val_file)
 
     training = copy_config(cfg)
-    training.work_dir = str(out / "training")
+    training.work_dir, training.overwrite = str(out / "training"), True
     training.val_cfg = training.val_dataloader = training.val_evaluator = None
     train(training, "Training")
     calibrate(cfg, Path(find_latest_checkpoint(training.work_dir)), out, overwrite=True)
@@ -89,6 +98,20 @@ def demo(out: Path) -> DemoResult:
         coverage=quality["methods"]["ours"]["coverage"]["all"],
         picture=picture,
     )
+
+
+def _digests(out: Path) -> dict[str, str]:
+    files = [out / name for name in ("config.py", "model.pth", "detections.png")]
+    files += [*out.glob("scenes/**/*"), *out.glob("training/*.pth")]
+    return {file.relative_to(out).as_posix(): digest(file) for file in files if file.is_file()}
+
+
+def _require_own(out: Path, overwrite: bool) -> None:
+    """Go on only if all that the demo replaces is as a demo left it."""
+    stamp = out / _STAMP
+    written = json.loads(stamp.read_bytes()) if stamp.exists() else {}
+    changed = [name for name, now in _digests(out).items() if written.get(name) != now]
+    require_free(*(out / name for name in changed), overwrite=overwrite)
 
 
 def _scenes_over_detections(samples: list[DetDataSample]) -> Image.Image:

@@ -32,17 +32,17 @@ class GaussianYOLOV3Head(YOLOV3Head):
     Args:
         weigh_by_size: Weigh each box's loss by (2 - w * h) / 2, with w and h as shares of the
             input, as Gaussian YOLOv3 does.
-        natural_gradient: Train the means by the loss's gradient times their variance. The loss's
-            value is the same either way.
+        scale_gradient: Train the means by their error in standard deviations, not by the loss's
+            own gradient, which under SGD starves the other losses. The loss's value is the same.
     """
 
     def __init__(
-        self, *args: Any, weigh_by_size: bool = False, natural_gradient: bool = True, **kwargs: Any
+        self, *args: Any, weigh_by_size: bool = False, scale_gradient: bool = True, **kwargs: Any
     ) -> None:
         kwargs.setdefault("loss_xy", dict(type="NLLTanhLoss"))
         kwargs.setdefault("loss_wh", dict(type="NLLTanhLoss"))
         super().__init__(*args, **kwargs)
-        self.weigh_by_size, self.natural_gradient = weigh_by_size, natural_gradient
+        self.weigh_by_size, self.scale_gradient = weigh_by_size, scale_gradient
         for name in ("loss_xy", "loss_wh"):
             if not isinstance(loss := getattr(self, name), LikelihoodLoss):
                 raise TypeError(

@@ -8,13 +8,13 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from ...ops import logits_to_variances, with_natural_gradient
+from ...ops import logits_to_variances
 from .maps import at_anchors, objectness_and_anchors
 from .targets import LevelTargets, assign_targets
 
-# With these, NLL-Tanh at weight 1 has about the stock head's gradient norm, so that clipping
-# leaves objectness and classes their share. Their ratio was chosen on a split of BCCD's train.
-_XY_GAIN, _WH_GAIN = 8.0, 3.0
+# A size is pulled half as hard as a position, whose sigmoid damps what it learns. At a loss weight
+# of 1, the gradient then has about the stock head's norm, and so the same share after clipping.
+_WH_GAIN = 0.5
 
 
 def yolo_losses(
@@ -39,10 +39,10 @@ def yolo_losses(
 def _level_losses(
     head: YOLOV3Head, pred_map: Tensor, variance_map: Tensor | None, targets: LevelTargets
 ) -> dict[str, Tensor]:
-    def on_positives(loss: nn.Module, *inputs: Tensor, weight: Tensor | None = None) -> Tensor:
+    def on_positives(loss: nn.Module, *inputs: Tensor, **options: Tensor | None) -> Tensor:
         # The stock head's "mean" is over all anchors, positive or not.
         count = targets.counted.numel() * inputs[0].shape[1]
-        return loss(*inputs, weight=weight, avg_factor=count if loss.reduction == "mean" else None)
+        return loss(*inputs, avg_factor=count if loss.reduction == "mean" else None, **options)
 
     where = (head.num_base_priors, targets.images, targets.anchors)
     objectness, positives = objectness_and_anchors(pred_map, *where)
@@ -54,12 +54,13 @@ def _level_losses(
     else:
         variances = logits_to_variances(at_anchors(variance_map, *where))
         weight = 1 - targets.areas[:, None] / 2 if head.weigh_by_size else None
-        (of_xy, of_wh), logits, xy = variances.split(2, dim=1), xy, xy.sigmoid()
-        if head.natural_gradient:
-            xy = with_natural_gradient(xy, _XY_GAIN * logits, of_xy)
-            wh = with_natural_gradient(wh, _WH_GAIN * wh, of_wh)
-        loss_xy = on_positives(head.loss_xy, xy, of_xy, target_xy, weight=weight)
-        loss_wh = on_positives(head.loss_wh, wh, of_wh, target_wh, weight=weight)
+        options: list[dict] = [dict(weight=weight), dict(weight=weight)]
+        if head.scale_gradient:
+            options[0]["outputs"], options[1]["outputs"] = xy, _WH_GAIN * wh
+        loss_xy = on_positives(
+            head.loss_xy, xy.sigmoid(), variances[:, :2], target_xy, **options[0]
+        )
+        loss_wh = on_positives(head.loss_wh, wh, variances[:, 2:], target_wh, **options[1])
 
     smoothing = head.one_hot_smoother
     classes = one_hot(targets.labels, head.num_classes) * (1.0 - smoothing)

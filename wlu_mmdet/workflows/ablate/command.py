@@ -1,5 +1,6 @@
 """The steps of ``wlu ablate``, in order."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from mmengine.structures import InstanceData
 from PIL import Image
 
 from ...data.images import read_image
-from ...files import require_free, write_text
+from ...files import digest, require_free, write_text
 from ...postprocess import PostProcessor
 from ...report.ablation import html_page, markdown
 from ...report.drawing import draw_detections
@@ -41,13 +42,19 @@ def ablate(
     """Write ``results.json``, ``results.md`` and ``report.html`` into ``out``; return the first.
 
     All rows are measured on ``test_dataloader``. With a ``checkpoint``, nothing is trained.
-    Only a run of the same config file and checkpoint replaces a report unasked.
+    Only a run that repeats or extends the earlier one replaces its report unasked.
     """
-    source = [str(Path(file).resolve()) for file in (cfg.filename, checkpoint) if file]
-    stored = out / "results.json"
-    resumes = stored.exists() and json.loads(stored.read_bytes()).get("source") == source
-    require_free(stored, out / "results.md", out / "report.html", overwrite=overwrite or resumes)
     images = labelled_images(cfg, "test")
+    source = dict(
+        config=hashlib.sha256(repr(cfg.to_dict()).encode()).hexdigest(),
+        checkpoint=checkpoint and digest(checkpoint),
+        labels=digest(file) if Path(file := images.ann_file).is_file() else None,
+    )
+    stored = out / "results.json"
+    earlier = json.loads(stored.read_bytes()) if stored.exists() else {}
+    resumes = earlier.get("source") == source and set(earlier["seeds"]) <= set(seeds)
+    resumes &= rivals >= earlier.get("rivals", False)
+    require_free(stored, out / "results.md", out / "report.html", overwrite=overwrite or resumes)
     out.mkdir(parents=True, exist_ok=True)
     if checkpoint:
         variants = _post_processing_variants(cfg, checkpoint, images)
@@ -66,6 +73,7 @@ def ablate(
     )
     results = dict(
         source=source,
+        rivals=rivals and not checkpoint,
         intervals=_interval_quality(shown),
         data=Path(images.ann_file).name,
         images=len(images),

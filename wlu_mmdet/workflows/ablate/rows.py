@@ -25,7 +25,7 @@ class Row:
     @property
     def head(self) -> dict[str, Any]:
         """The keys of ``bbox_head`` that make the method."""
-        keys = ("type", "loss_xy", "loss_wh", "weigh_by_size", "natural_gradient")
+        keys = ("type", "loss_xy", "loss_wh", "weigh_by_size", "scale_gradient")
         return {key: value for key, value in self._model.bbox_head.to_dict().items() if key in keys}
 
     def test_cfg(self, own: ConfigDict) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class Trials:
     def get(self, head: Mapping[str, Any], weight: float, seed: int) -> Trial:
         """Return the model with these keys of ``bbox_head``, and train it unless that is done."""
         cfg = copy_config(self.cfg)
-        for option in ("weigh_by_size", "natural_gradient"):
+        for option in ("weigh_by_size", "scale_gradient"):
             cfg.model.bbox_head.pop(option, None)
         for key, value in head.items():
             is_loss = key.startswith("loss_")

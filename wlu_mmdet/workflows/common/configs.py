@@ -9,6 +9,8 @@ from mmengine.config import Config
 from mmengine.hub import get_config
 from mmengine.registry import init_default_scope
 
+from ...compat.config_text import config_text as config_text
+from ...compat.config_text import python_literal as python_literal
 from ...paths import config
 
 
@@ -32,30 +34,3 @@ def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> C
 def copy_config(cfg: Config) -> Config:
     """Copy deeply, into a config that skips the slow formatting each time that it is logged."""
     return Config(cfg.to_dict(), format_python_code=False)
-
-
-def config_text(cfg: Config) -> str:
-    """Return the config as a Python file that needs no other."""
-    return Config(_literal(cfg.to_dict())).pretty_text + "\n"
-
-
-class _Text(str):
-    def __repr__(self) -> str:
-        # MMEngine fills in `{{ ... }}` wherever it stands in a file, before Python reads it.
-        return super().__repr__().replace("{{", r"\x7b\x7b")
-
-
-def python_literal(value: Any) -> str:
-    """Write plain data as source for a config file."""
-    if isinstance(value, dict):
-        return f"dict({', '.join(f'{key}={python_literal(item)}' for key, item in value.items())})"
-    return repr(_literal(value))
-
-
-def _literal(value: Any) -> Any:
-    """Return ``value`` with strings whose ``repr`` stays text in a config file."""
-    if isinstance(value, dict):
-        return {_literal(key): _literal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_literal, value))
-    return _Text(value) if isinstance(value, str) else value

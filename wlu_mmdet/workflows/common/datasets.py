@@ -1,50 +1,78 @@
 """A config's labelled images, loaded as they are at test time."""
 
 import copy
+import filecmp
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from mmdet.registry import DATASETS
-from mmengine.config import Config
+from mmengine.config import Config, ConfigDict
 from mmengine.dataset import BaseDataset, pseudo_collate
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ...data.pipelines import inference_loader, innermost
+from ...data.pipelines import inference_loader, innermost, leaves
 from .training import quietly
 
 
 def labelled_images(cfg: Config, split: str) -> BaseDataset:
-    """Build the dataset of ``cfg.<split>_dataloader``, with the test pipeline."""
+    """Build the images of ``cfg.<split>_dataloader``, each once, with the test pipeline."""
     if not (loader := cfg.get(f"{split}_dataloader")):
         raise ValueError(f"The config has no {split}_dataloader.")
-    if "datasets" in loader.dataset.get("dataset", loader.dataset):
-        raise ValueError(f"{split}_dataloader joins several datasets. Name one of them here.")
-    settings = copy.deepcopy(innermost(loader))
+    parts = [_built(cfg, split, settings) for settings in leaves(loader)]
+    files = ", ".join(dict.fromkeys(str(part.ann_file) for part in parts))
+    if not sum(map(len, parts)):
+        raise ValueError(f"{files} has no usable images.")
+    if len(parts) == 1:
+        return parts[0]
+    if len({tuple(part.metainfo["classes"]) for part in parts}) > 1:
+        raise ValueError(f"{split}_dataloader joins datasets whose classes differ: {files}.")
+    joined, infos = parts[0], [part.get_data_info(i) for part in parts for i in range(len(part))]
+    joined.data_list = list({info["img_path"]: info for info in infos}.values())
+    joined.serialize_data, joined.ann_file = False, files
+    return joined
+
+
+def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
+    settings = copy.deepcopy(settings)
     settings.pipeline = innermost(inference_loader(cfg)).pipeline
     try:
         with quietly():
-            dataset = DATASETS.build(settings)
+            return DATASETS.build(settings)
     except FileNotFoundError as error:
         hint = f"Point {split}_dataloader.dataset at your data, in the config or by --cfg-options."
         raise FileNotFoundError(f"{error}. {hint}") from error
-    if not len(dataset):
-        raise ValueError(f"{dataset.ann_file} has no usable images.")
-    return dataset
+
+
+def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
+    """List those of ``images`` that the config trains on, in this folder or copied to another."""
+
+    def paths(dataset: BaseDataset) -> list[Path]:
+        return [Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset))]
+
+    trained_on = defaultdict(list)  # by name, so that few files are ever compared
+    for settings in leaves(cfg.train_dataloader) if cfg.get("train_dataloader") else []:
+        try:
+            dataset = _built(cfg, "train", settings)
+        except (OSError, ValueError):  # calibrating needs no training data
+            source = settings.get("ann_file", "A training set")
+            warnings.warn(f"{source} cannot be read, so an overlap is not ruled out.", stacklevel=1)
+            continue
+        for path in filter(Path.is_file, paths(dataset)):
+            trained_on[path.resolve().name].append(path)
+    return [
+        path
+        for path in filter(Path.is_file, paths(images))
+        if any(filecmp.cmp(path, other, shallow=False) for other in trained_on[path.resolve().name])
+    ]
 
 
 def require_unseen(cfg: Config, images: BaseDataset) -> None:
-    """Raise ``ValueError`` if the config trains on any of these images."""
-
-    def paths(dataset: BaseDataset) -> set[Path]:
-        return {Path(dataset.get_data_info(i)["img_path"]).resolve() for i in range(len(dataset))}
-
-    try:
-        trained_on = paths(labelled_images(cfg, "train"))
-    except (OSError, ValueError):  # calibrating needs no training data
-        return
-    if seen := sorted(paths(images) & trained_on):
+    """Raise ``ValueError`` if the config trains on these images."""
+    if seen := training_images_among(cfg, images):
         raise ValueError(
             f"{len(seen)} calibration images, such as {seen[0]}, are training images too. "
             "Intervals from those would be too narrow."

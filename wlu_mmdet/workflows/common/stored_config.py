@@ -4,7 +4,6 @@ It is Python text, and MMEngine imports and calls whatever a ``type`` names. So 
 data, keep only what prediction needs, and accept only registered components.
 """
 
-import ast
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,8 @@ from mmdet.models import BaseDetector
 from mmdet.registry import MODELS, TASK_UTILS
 from mmengine.config import Config
 
-from ...data.pipelines import resizing_steps
+from ...compat.config_text import parse_config
+from ...data.pipelines import loading_options, resizing_steps
 
 _RESIZING = {"Resize", "FixScaleResize", "FixShapeResize", "Pad"}
 _NOT_NEEDED = {"init_cfg", "pretrained", "batch_augments", "_scope_"}
@@ -21,15 +21,11 @@ _NOT_NEEDED = {"init_cfg", "pretrained", "batch_augments", "_scope_"}
 def stored_config(checkpoint: dict) -> Config:
     """Return the model and its resizing. Raise ``ValueError`` if they take more than data."""
     try:
-        values = {
-            ast.unparse(line.targets[0]): line.value
-            for line in ast.parse(checkpoint.get("meta", {}).get("cfg", "")).body
-            if isinstance(line, ast.Assign)
-        }
+        names = ("model", "test_dataloader", "val_dataloader")
+        values = parse_config(checkpoint.get("meta", {}).get("cfg", ""), names)
         if "model" not in values:
             raise ValueError("there is none")
-        names = values.keys() & {"model", "test_dataloader", "val_dataloader"}
-        cfg = Config({name: _data(values[name]) for name in names})
+        cfg = Config(_needed(values))
         steps, cfg.model.type = resizing_steps(cfg), "WLUDetector"
         unknown = {step.type for step in steps} - _RESIZING
         unknown |= {
@@ -37,27 +33,18 @@ def stored_config(checkpoint: dict) -> Config:
         }
         if unknown:
             raise ValueError(f"it names {', '.join(sorted(map(repr, unknown)))}")
-    except (SyntaxError, ValueError) as error:
+    except ValueError as error:
         raise ValueError(
             f"The checkpoint's own config cannot be used ({error}). Give one with --config."
         ) from None
+    steps.insert(0, dict(loading_options(cfg), type="LoadImageFromFile"))
     return Config(dict(model=cfg.model, test_dataloader=dict(dataset=dict(pipeline=steps))))
 
 
-def _data(node: ast.expr) -> Any:
-    """Like ``ast.literal_eval``, but with the ``dict(...)`` and ``inf`` that MMEngine writes."""
-    match node:
-        case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
-            return {k.arg: _data(k.value) for k in keywords if k.arg not in _NOT_NEEDED}
-        case ast.Call(func=ast.Name(id="range")):
-            return None  # only a dataset's `indices`
-        case ast.List(elts=items):
-            return [_data(item) for item in items]
-        case ast.Tuple(elts=items):
-            return tuple(_data(item) for item in items)
-        case ast.Name(id="inf"):
-            return float("inf")
-    return ast.literal_eval(node)
+def _needed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _needed(item) for key, item in value.items() if key not in _NOT_NEEDED}
+    return type(value)(map(_needed, value)) if isinstance(value, list | tuple) else value
 
 
 def _types(value: Any) -> Iterator[Any]:

@@ -1,11 +1,11 @@
 """The steps of ``wlu predict``, in order."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, islice
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -14,14 +14,25 @@ from PIL import Image
 from tqdm import tqdm
 
 from ...data.images import read_image
-from ...files import replacing, require_free, write_text
+from ...files import replacing
 from ...report.drawing import draw_detections, grid
 from .inputs import Video, find_inputs, is_video
 from .predictor import Predictor
+from .results import Results
 
-FORMAT_VERSION = 1
 _CANDIDATE_SCORE = 0.05
-_PICTURE_SIDE = 800  # smaller images are enlarged to this, so that narrow bands can be seen
+# The longer side of a picture. Small images are enlarged, so that narrow intervals can be seen.
+# Large ones are shrunk to what JPEG and MPEG-4 can hold, with the candidates beside them.
+_MIN_SIDE, _MAX_SIDE, _MAX_VIDEO_SIDE = 800, 8192, 3840
+_BATCH_PIXELS = 10**8  # of the original images that wait in memory
+_FILE_ERRORS = (OSError, ValueError, MemoryError, cv2.error)
+_JSON_NAMES = dict(
+    label="labels",
+    score="scores",
+    box="bboxes",
+    edge_stds="edge_stds",
+    edge_intervals="edge_intervals",
+)
 
 
 def predict(
@@ -34,103 +45,139 @@ def predict(
 ) -> dict[str, Any]:
     """Write ``predictions.json`` and ``pictures/`` into ``out``, and return the former.
 
-    A file that cannot be read is listed under ``failed``, and the others are done.
+    A file that cannot be done is listed under ``failed``, and the others are done. After an
+    interruption, what was done is kept, and the same call does the rest.
     """
     if not 0 <= score_thr <= 1:
         raise ValueError(f"The score threshold must be in [0, 1], not {score_thr:g}.")
-    require_free(out / "predictions.json", out / "pictures", overwrite=overwrite)
-    names = find_inputs(paths, skip=out / "pictures")
-    job = _Job(predictor, score_thr, candidates)
-    stills = tqdm([path for path in names if not is_video(path)], "Images", leave=False)
-    for path, picture in job.run(job.readable(stills)):
-        with replacing(out / "pictures" / f"{names[path]}.jpg") as scratch:
-            picture.save(scratch, quality=92, subsampling=0)
-    for path in filter(is_video, names):
-        job.film(path, out / "pictures" / f"{names[path]}.mp4")
-
+    names, others = find_inputs(paths)
+    if others:
+        kinds = ", ".join(f"{count} {suffix}" for suffix, count in others.most_common(8))
+        print(f"Passed over files that are neither image nor video: {kinds}.", file=sys.stderr)
     post = predictor.postprocess
-    results = dict(
-        format_version=FORMAT_VERSION,
+    settings = dict(
+        model=predictor.identity(),
+        inputs=[str(path.resolve()) for path in paths],
+        options=[score_thr, candidates, *map(str, paths)],
         intervals=vars(post.coverage) if post.calibration else None,
-        images=job.records,
-        failed=job.failed,
     )
-    write_text(out / "predictions.json", json.dumps(results, ensure_ascii=False))
-    return results
+    results = Results(out, settings, sorted(names, key=is_video), overwrite)
+    job = _Job(predictor, results, names, score_thr, candidates)
+    try:
+        pending = results.pending()
+        job.stills([path for path in pending if not is_video(path)])
+        for path in filter(is_video, pending):
+            job.film(path)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("What is done is kept. The same command does the rest.") from None
+    finally:
+        saved = results.save()
+    return saved
 
 
-_Frame = tuple[Path, int | None, np.ndarray]  # a file, the frame's number in it, and its pixels
+class _Frame(NamedTuple):
+    path: Path
+    pixels: np.ndarray
+    prepared: dict
 
 
 @dataclass
 class _Job:
     predictor: Predictor
+    results: Results
+    names: dict[Path, str]
     score_thr: float
     candidates: bool
-    records: list[dict] = field(default_factory=list)
-    failed: list[dict] = field(default_factory=list)
 
-    def readable(self, paths: Iterable[Path]) -> Iterator[_Frame]:
-        for path in paths:
-            yield from self._guarded(path, lambda path: [(path, None, read_image(path))])
+    def stills(self, paths: list[Path]) -> None:
+        def readable() -> Iterator[_Frame]:
+            for path in tqdm(paths, "Images", leave=False, disable=None):
+                try:
+                    yield self._frame(path, read_image(path))
+                except _FILE_ERRORS as error:
+                    self.results.add(path, [], _blame(path, error))
 
-    def _guarded(self, path: Path, frames: Callable[[Path], Iterable[_Frame]]) -> Iterator[_Frame]:
-        try:
-            yield from frames(path)
-        except (OSError, ValueError) as error:
-            self.failed.append(dict(path=str(path), error=str(error)))
+        for frame, detections, candidates in self._detect(readable()):
+            with self._recording(frame.path) as (records, scratch):
+                records.append(dict(detections=self._listed(detections)))
+                picture = self._picture(frame.pixels, detections, candidates, _MAX_SIDE)
+                picture.save(scratch, quality=92, subsampling=0)
 
-    def run(self, frames: Iterator[_Frame]) -> Iterator[tuple[Path, Image.Image]]:
-        """Record the detections of each frame, and yield its picture."""
-        while batch := list(islice(frames, self.predictor.batch_size)):
-            images = [pixels for *_, pixels in batch]
-            results = self.predictor(images)
-            before = (
-                self.predictor(images, suppress=False) if self.candidates else [None] * len(batch)
-            )
-            for (path, number, pixels), found, raw in zip(batch, results, before, strict=True):
-                found = found[found.scores >= self.score_thr]
-                where = dict(path=str(path)) | ({} if number is None else dict(frame=number))
-                self.records.append(dict(where, detections=self._listed(found)))
-                yield path, self._picture(pixels, found, raw)
-
-    def film(self, path: Path, target: Path) -> None:
-        video = Video(path)
-        frames = tqdm(video, path.name, video.expected or None, leave=False)
-        pictures = self.run(
-            self._guarded(path, lambda _: ((path, i, f) for i, f in enumerate(frames)))
-        )
-        if not (first := next(pictures, None)):
-            return
-        with replacing(target) as scratch:
-            writer = cv2.VideoWriter(
-                str(scratch), cv2.VideoWriter.fourcc(*"mp4v"), video.fps, first[1].size
-            )
-            for _, picture in chain([first], pictures):
+    def film(self, path: Path) -> None:
+        with self._recording(path) as (records, scratch), contextlib.ExitStack() as stack:
+            video, writer = Video(path), None
+            frames = tqdm(video, path.name, video.expected or None, leave=False, disable=None)
+            detected = self._detect(self._frame(path, pixels) for pixels in frames)
+            for number, (frame, detections, candidates) in enumerate(detected):
+                records.append(dict(frame=number, detections=self._listed(detections)))
+                picture = self._picture(frame.pixels, detections, candidates, _MAX_VIDEO_SIDE)
+                if writer is None:
+                    codec = cv2.VideoWriter.fourcc(*"mp4v")
+                    writer = cv2.VideoWriter(str(scratch), codec, video.fps, picture.size)
+                    stack.callback(writer.release)
+                    if not writer.isOpened():
+                        raise ValueError("its pictures cannot be written as MPEG-4.")
                 writer.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
-            writer.release()
 
-    def _listed(self, found: InstanceData) -> list[dict]:
-        names = dict(
-            label="labels",
-            score="scores",
-            box="bboxes",
-            edge_stds="edge_stds",
-            edge_intervals="edge_intervals",
-        )
-        columns = {key: found[name].tolist() for key, name in names.items() if name in found}
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    @contextlib.contextmanager
+    def _recording(self, path: Path) -> Iterator[tuple[list[dict], Path]]:
+        """Yield a list for a file's records, and where to draw. The records outlive an error."""
+        picture, problem = f"pictures/{self.names[path]}", None
+        records: list[dict] = []
+        try:
+            with replacing(self.results.out / picture) as scratch:
+                yield records, scratch
+        except _FILE_ERRORS as error:
+            problem = _blame(path, error)
+        where = dict(path=str(path), picture=None if problem else picture)
+        self.results.add(path, [where | record for record in records], problem)
+
+    def _frame(self, path: Path, pixels: np.ndarray) -> _Frame:
+        return _Frame(path, pixels, self.predictor.prepare(pixels))
+
+    def _detect(self, frames: Iterable[_Frame]) -> Iterator[tuple[_Frame, InstanceData, Any]]:
+        for batch in _batches(frames, self.predictor.batch_size):
+            inputs = [frame.prepared for frame in batch]
+            kept = [each[each.scores >= self.score_thr] for each in self.predictor(inputs)]
+            before = (
+                self.predictor(inputs, suppress=False) if self.candidates else [None] * len(kept)
+            )
+            yield from zip(batch, kept, before, strict=True)
+
+    def _listed(self, detections: InstanceData) -> list[dict]:
+        names = {key: name for key, name in _JSON_NAMES.items() if name in detections}
+        columns = [detections[name].tolist() for name in names.values()]
+        rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
         return [{"class": self.predictor.classes[row["label"]], **row} for row in rows]
 
     def _picture(
-        self, pixels: np.ndarray, found: InstanceData, raw: InstanceData | None
+        self, pixels: np.ndarray, detections: InstanceData, candidates: Any, max_side: int
     ) -> Image.Image:
         image = Image.fromarray(pixels[..., ::-1].astype(np.uint8))
-        panels = [found]
-        if raw is not None:
-            raw = raw[raw.scores >= min(_CANDIDATE_SCORE, self.score_thr)]
-            panels.insert(0, InstanceData(bboxes=raw.bboxes, labels=raw.labels))
-        zoom = max(1, _PICTURE_SIDE / max(image.size))
-        return grid(
-            [[draw_detections(image, each, self.predictor.classes, zoom) for each in panels]]
-        )
+        panels = [detections]
+        if candidates is not None:
+            shown = candidates[candidates.scores >= min(_CANDIDATE_SCORE, self.score_thr)]
+            panels.insert(0, InstanceData(bboxes=shown.bboxes, labels=shown.labels))
+        zoom = np.clip(max(image.size), _MIN_SIDE, max_side) / max(image.size)
+        classes = self.predictor.classes
+        return grid([[draw_detections(image, each, classes, zoom) for each in panels]])
+
+
+def _batches(frames: Iterable[_Frame], size: int) -> Iterator[list[_Frame]]:
+    """Group frames. Those before a damaged part of a video are still given."""
+    batch: list[_Frame] = []
+    try:
+        for frame in frames:
+            batch.append(frame)
+            if len(batch) == size or sum(each.pixels.size for each in batch) > 3 * _BATCH_PIXELS:
+                yield batch
+                batch = []
+    except _FILE_ERRORS:
+        yield batch
+        raise
+    yield batch
+
+
+def _blame(path: Path, error: BaseException) -> str:
+    cause = " ".join(str(error).split()) or "it is too large for the memory."
+    return cause if str(path) in cause else f"{path}: {cause}"

@@ -1,6 +1,9 @@
 """Find the images and videos among a command's arguments, and name their pictures."""
 
+import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain, count
 from pathlib import Path
 
 import cv2
@@ -8,32 +11,60 @@ import numpy as np
 
 from ...data.formats.reading import files_in
 from ...data.images import IMAGE_SUFFIXES
+from .results import written_pictures
 
-VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
+VIDEO_SUFFIXES = {
+    *(".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"),
+    *(".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"),
+}
+_NAME_BYTES = 230  # file systems take 255, and a picture's name adds to its image's
 
 
 def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
-def find_inputs(paths: Sequence[Path], skip: Path) -> dict[Path, Path]:
-    """Give each file that is not in ``skip`` a relative name that no other has."""
-    names: dict[Path, Path] = {}
+class _Everything:
+    def __contains__(self, suffix: object) -> bool:
+        return True
+
+
+def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
+    """Give each image and video a name for its picture that no other has.
+
+    Also count a folder's other files by their suffix. Pictures of earlier runs are left out.
+    """
+    names: dict[Path, str] = {}
     taken: set[str] = set()
+    others: Counter[str] = Counter()
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
-        for file in files_in(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES) if path.is_dir() else [path]:
-            if file != path and file.resolve().is_relative_to(skip.resolve()):
-                continue
-            name = wanted = file.relative_to(path) if path.is_dir() else Path(file.name)
-            while str(name).casefold() in taken:  # as some file systems compare
-                name = wanted.with_stem(f"{name.stem}_{len(taken)}")
-            taken.add(str(name).casefold())
-            names.setdefault(file, name)
+        files = files_in(path, _Everything()) if path.is_dir() else [path]
+        folders = {folder for file in files for folder in file.parents if folder.name == "pictures"}
+        # Whoever names a folder of pictures, or a part of it, means them.
+        earlier = [folder.parent for folder in folders if folder.parent.is_relative_to(path)]
+        drawn = {picture for out in earlier for picture in written_pictures(out)}
+        for file in files:
+            if file != path and file.suffix.lower() not in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+                others[file.suffix.lower() or file.name] += 1
+            elif file not in drawn:
+                relative = file.relative_to(path) if path.is_dir() else Path(file.name)
+                names.setdefault(file, _picture_name(relative, taken))
     if not names:
         raise ValueError(f"There are no images or videos in {', '.join(map(str, paths))}.")
-    return names
+    return names, others
+
+
+def _picture_name(file: Path, taken: set[str]) -> str:
+    stem, ending = file.stem, file.suffix[:10] + (".mp4" if is_video(file) else ".jpg")
+    while len(os.fsencode(stem)) > _NAME_BYTES:
+        stem = stem[:-1]
+    numbers = chain([""], (f"_{number}" for number in count(len(taken))))
+    names = ((file.parent / f"{stem}{number}{ending}").as_posix() for number in numbers)
+    name = next(name for name in names if name.casefold() not in taken)  # as some systems compare
+    taken.add(name.casefold())
+    return name
 
 
 class Video:
@@ -45,14 +76,14 @@ class Video:
         self.expected = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        count = 0
+        frames = 0
         while (frame := self._capture.read()[1]) is not None:
-            count += 1
+            frames += 1
             yield frame
         self._capture.release()
-        if not count:
+        if not frames:
             raise ValueError(f"{self.path} is not a video, or is damaged.")
-        if count < 0.9 * self.expected - 1:  # some containers only estimate their length
+        if frames < 0.9 * self.expected - 1:  # some containers only estimate their length
             raise ValueError(
-                f"{self.path} is damaged: it ends at frame {count} of {self.expected}."
+                f"{self.path} is damaged: it ends at frame {frames} of {self.expected}."
             )

@@ -1,10 +1,12 @@
 """From images to detections, in Python."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
+import cv2
 import numpy as np
 import torch
 from mmcv.transforms import Compose
@@ -14,6 +16,7 @@ from mmengine.structures import InstanceData
 from ...compat.checkpoints import stored_classes
 from ...data.images import read_image
 from ...data.pipelines import configured_classes, resizing_steps
+from ...models.certificate import checksum_of
 from ...models.folding import fold_batch_norm
 from ...postprocess import Frames, by_image
 from ..common.configs import copy_config, load_config
@@ -79,7 +82,7 @@ class Predictor:
         # Padding changes a network's outputs, so only images of one shape share a batch.
         waiting: dict[tuple, dict[int, dict]] = defaultdict(dict)
         for index, image in enumerate(images):
-            prepared = self.prepare(image)
+            prepared = image if isinstance(image, dict) else self.prepare(image)
             waiting[prepared["img"].shape][index] = prepared
             if sum(map(len, waiting.values())) == 4 * self.batch_size or index == len(images) - 1:
                 for same in waiting.values():
@@ -97,7 +100,18 @@ class Predictor:
         if pixels.dtype != np.uint8 and (0 < pixels.max() <= 1 or pixels.max() > 256):
             raise ValueError(f"An array must span 0..255, but this one ends at {pixels.max():g}.")
         shape = pixels.shape[:2]
-        return self._resize(dict(img=pixels, ori_shape=shape, img_shape=shape, scale_factor=(1, 1)))
+        image_info = dict(img=pixels, ori_shape=shape, img_shape=shape, scale_factor=(1, 1))
+        try:
+            return self._resize(image_info)
+        except cv2.error:
+            cause = f"An image of {shape[1]} x {shape[0]} is too thin to be resized for this model."
+            raise ValueError(cause) from None
+
+    def identity(self) -> str:
+        """A text that changes with the weights and the settings."""
+        assert self.model.cfg
+        settings = repr(self.model.cfg.to_dict()).encode()
+        return f"{checksum_of(self.model.state_dict())}-{zlib.crc32(settings)}"
 
     @torch.inference_mode()
     def _detect(self, prepared: list[dict], suppress: bool) -> list[InstanceData]:
