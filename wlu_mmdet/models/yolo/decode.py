@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...ops import logits_to_variances, variances_to_edge_stds
 from ...postprocess.fields import Fields, take
+from .coder import cell_offsets, log_sizes
 from .maps import at_anchors, objectness_logits
 from .priors import priors_for
 from .untrained import require_trained
@@ -47,8 +48,8 @@ def yolo_candidates(
     prior = priors.table.index_select(0, anchors)
     corners, half_sizes, strides = prior.split([2, 2, 1], dim=1)
     found["cells"], found["origins"] = anchors // shapes, corners + strides / 2
-    centres = corners + chances[:, :2] * strides
-    half_sizes = half_sizes * logits[:, 2:4].exp()
+    centres = corners + cell_offsets(head.bbox_coder, chances[:, :2], strides) * strides
+    half_sizes = half_sizes * log_sizes(head.bbox_coder, logits[:, 2:4]).exp()
     found["bboxes"] = torch.cat([centres - half_sizes, centres + half_sizes], dim=1)
     if variance_maps:
         found["variances"] = logits_to_variances(found["variances"])

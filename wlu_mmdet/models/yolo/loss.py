@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from ...ops import logits_to_variances, with_natural_gradient
+from .coder import cell_offsets, log_sizes
 from .maps import at_anchors, objectness_and_anchors
 from .targets import LevelTargets, assign_targets
 
@@ -47,6 +48,7 @@ def _level_losses(
     where = (head.num_base_priors, targets.images, targets.anchors)
     objectness, positives = objectness_and_anchors(pred_map, *where)
     xy, wh, class_logits = positives[:, :2], positives[:, 2:4], positives[:, 5:]
+    wh = log_sizes(head.bbox_coder, wh)
     target_xy, target_wh = targets.coordinates.split(2, dim=1)
     if variance_map is None:
         loss_xy = on_positives(head.loss_xy, xy, target_xy)
@@ -58,6 +60,7 @@ def _level_losses(
         if head.natural_gradient:
             xy = with_natural_gradient(xy, _XY_GAIN * logits, of_xy)
             wh = with_natural_gradient(wh, _WH_GAIN * wh, of_wh)
+        xy, target_xy = (cell_offsets(head.bbox_coder, t, targets.stride) for t in (xy, target_xy))
         loss_xy = on_positives(head.loss_xy, xy, of_xy, target_xy, weight=weight)
         loss_wh = on_positives(head.loss_wh, wh, of_wh, target_wh, weight=weight)
 

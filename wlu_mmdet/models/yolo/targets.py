@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...ops import box_centres, box_sizes, paired_iou
+from .coder import DarknetBBoxCoder
 from .overlaps import Overlaps, find_overlaps
 from .priors import Priors, priors_for
 
@@ -29,13 +30,17 @@ class LevelTargets(NamedTuple):
     coordinates: Tensor  # (P, 4) encoded x, y, w, h
     labels: Tensor  # (P,)
     counted: Tensor  # (B, anchors) true where objectness is trained
+    stride: int
 
 
 def require_stock_parts(head: YOLOV3Head) -> None:
     """Raise ``TypeError`` for a coder, assigner or sampler that we would pass over in silence."""
     stock = dict(bbox_coder=YOLOBBoxCoder, assigner=GridAssigner, sampler=PseudoSampler)
     for name, kind in stock.items():
-        if hasattr(head, name) and type(part := getattr(head, name)) is not kind:
+        if hasattr(head, name) and type(part := getattr(head, name)) not in (
+            kind,
+            DarknetBBoxCoder,
+        ):
             raise TypeError(f"The {name} must be {kind.__name__}, not {type(part).__name__}.")
 
 
@@ -68,7 +73,9 @@ def assign_targets(
         objects = (images, level_matches[images, anchors])
         coordinates = head.bbox_coder.encode(level_priors[anchors], boxes[objects], stride)
         areas = (box_sizes(boxes[objects]) / extent).prod(dim=1).clamp(max=1)
-        targets.append(LevelTargets(images, anchors, areas, coordinates, labels[objects], counted))
+        targets.append(
+            LevelTargets(images, anchors, areas, coordinates, labels[objects], counted, stride)
+        )
     return targets
 
 
