@@ -3,6 +3,7 @@
 import math
 
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from .boxes import box_sizes, per_edge
 from .likelihood import lower_bound
@@ -16,6 +17,12 @@ def logits_to_variances(logits: Tensor) -> Tensor:
     """Return float32 variances in [``MIN_VARIANCE``, 1]. One at the floor can still rise."""
     floor = math.log(MIN_VARIANCE / (1 - MIN_VARIANCE))
     return lower_bound(logits.float(), floor).sigmoid()
+
+
+def std_logits_to_variance_logits(logits: Tensor) -> Tensor:
+    """Return the float32 logits whose sigmoids are the squares of these logits' sigmoids."""
+    logits = logits.float()
+    return logits + logsigmoid(logits) - logits.sigmoid().log1p()
 
 
 def variances_to_edge_stds(variances: Tensor, boxes: Tensor, strides: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from mmengine.model import bias_init_with_prob
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from ...ops.variances import std_logits_to_variance_logits
 from ...postprocess import Frames, PostProcessor, by_image
 from ..losses import LikelihoodLoss
 from .decode import yolo_candidates
@@ -34,15 +35,23 @@ class GaussianYOLOV3Head(YOLOV3Head):
             input, as Gaussian YOLOv3 does.
         natural_gradient: Train the means by the loss's gradient times their variance. The loss's
             value is the same either way.
+        predicts_stds: The sigmoids of ``convs_variance`` are standard deviations, as in Darknet's
+            ``[Gaussian_yolo]``. All that the head returns is still of variances.
     """
 
     def __init__(
-        self, *args: Any, weigh_by_size: bool = False, natural_gradient: bool = True, **kwargs: Any
+        self,
+        *args: Any,
+        weigh_by_size: bool = False,
+        natural_gradient: bool = True,
+        predicts_stds: bool = False,
+        **kwargs: Any,
     ) -> None:
         kwargs.setdefault("loss_xy", dict(type="NLLTanhLoss"))
         kwargs.setdefault("loss_wh", dict(type="NLLTanhLoss"))
         super().__init__(*args, **kwargs)
         self.weigh_by_size, self.natural_gradient = weigh_by_size, natural_gradient
+        self.predicts_stds = predicts_stds
         for name in ("loss_xy", "loss_wh"):
             if not isinstance(loss := getattr(self, name), LikelihoodLoss):
                 raise TypeError(
@@ -63,16 +72,18 @@ class GaussianYOLOV3Head(YOLOV3Head):
 
     def init_weights(self) -> None:
         super().init_weights()
+        initial = _INITIAL_VARIANCE**0.5 if self.predicts_stds else _INITIAL_VARIANCE
         for conv in self.convs_variance:
-            nn.init.constant_(conv.get_parameter("bias"), bias_init_with_prob(_INITIAL_VARIANCE))
+            nn.init.constant_(conv.get_parameter("bias"), bias_init_with_prob(initial))
 
     def forward(self, x: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """Return the stock head's maps, and (B, anchors * 4, H, W) maps of variance logits."""
         features = [bridge(level) for bridge, level in zip(self.convs_bridge, x, strict=True)]
-        return (
-            tuple(conv(level) for conv, level in zip(self.convs_pred, features, strict=True)),
-            tuple(conv(level) for conv, level in zip(self.convs_variance, features, strict=True)),
-        )
+        means = (conv(level) for conv, level in zip(self.convs_pred, features, strict=True))
+        spreads = (conv(level) for conv, level in zip(self.convs_variance, features, strict=True))
+        if self.predicts_stds:
+            return tuple(means), tuple(map(std_logits_to_variance_logits, spreads))
+        return tuple(means), tuple(spreads)
 
     def loss_by_feat(
         self,
