@@ -1,75 +1,73 @@
+"""Imported models predict as Darknet does, and train and export."""
+
 import cv2
 import numpy as np
 import pytest
 import torch
+from darknet_helpers import HEIGHT, MODELS, WIDTH, darknet, imported, noise, write_model
 from helpers import scene_options
-from mmdet.apis import init_detector
+from mmdet.models import YOLOV3Head
+from mmengine.structures import InstanceData
 
 from wlu_mmdet import WLURunner
-from wlu_mmdet.cli import main
+from wlu_mmdet.models import DarknetNetwork
+from wlu_mmdet.models.yolo.decode import yolo_candidates
+from wlu_mmdet.models.yolo.loss import yolo_losses
 from wlu_mmdet.workflows.common.configs import copy_config, load_config
+from wlu_mmdet.workflows.export import export
 from wlu_mmdet.workflows.import_darknet import import_darknet
+from wlu_mmdet.workflows.predict import Predictor
 
 needs_opencv_4 = pytest.mark.skipif(
     not hasattr(cv2.dnn, "readNetFromDarknet"), reason="OpenCV 5 cannot read Darknet files"
 )
 
 
-def conv(filters, size, activation="leaky", **options):
-    options = dict(filters=filters, size=size, stride=1, pad=1, activation=activation) | options
-    return "[convolutional]\n" + "".join(f"{key}={value}\n" for key, value in options.items())
+def predictor_for(name, folder):
+    import_darknet(*write_model(name, folder), folder)
+    return Predictor(folder / "model.pth", device="cpu")
 
 
-def yolo(mask):
-    anchors = "anchors = 10,14,  23,27,  37,58,  81,82\nclasses=2\nnum=4\njitter=.3\n"
-    return f"{conv(14, 1, 'linear')}[yolo]\nmask = {mask}\n{anchors}"
+@pytest.mark.parametrize("name", MODELS)
+def test_detections_are_darknets(name, tmp_path):
+    found = predictor_for(name, tmp_path)(noise()[..., ::-1].copy(), suppress=False)
+    rows = torch.from_numpy(darknet(MODELS[name], noise())[1]).float()
+    boxes = rows[:, :4].relu().minimum(torch.tensor([WIDTH, HEIGHT] * 2))
+    ours = torch.column_stack([found.bboxes, 100 * found.scores, found.labels])
+    theirs = torch.column_stack([boxes, 100 * rows[:, 4], rows[:, 5]])
+    distances, nearest = torch.cdist(ours, theirs, p=np.inf).min(dim=1)
+    assert len(found) > 500
+    assert distances.max() < 0.01
+    if name == "gaussian":
+        corners, stds, strides = rows[nearest, :4], rows[nearest, 6:10], rows[nearest, 10:]
+        half_sizes = (corners[:, 2:] - corners[:, :2]) / 2
+        edge_stds = torch.hypot(stds[:, :2] * strides, stds[:, 2:] * half_sizes).repeat(1, 2)
+        torch.testing.assert_close(found.variances, stds**2, atol=1e-4, rtol=0)
+        torch.testing.assert_close(found.edge_stds, edge_stds, atol=0.01, rtol=0)
 
 
-# Each kind of layer that YOLOv3, -tiny and -SPP have.
-CFG = (
-    "[net]\nwidth=96\nheight=64\nchannels=3\n# a comment\n"
-    + conv(4, 3, batch_normalize=1, stride=2)
-    + "[maxpool]\nsize=2\nstride=2\n"
-    + conv(4, 3, batch_normalize=1, groups=2)
-    + "[shortcut]\nfrom=-2\nactivation=linear\n"
-    + "[maxpool]\nsize=2\nstride=2\n[maxpool]\nsize=2\nstride=1\n[maxpool]\nsize=5\nstride=1\n"
-    + "[route]\nlayers=-1,-2\n"
-    + yolo("2,3")
-    + "[route]\nlayers=-3\n[upsample]\nstride=2\n[route]\nlayers = -1, 3\n"
-    + yolo("0,1")
-)
-NUMBERS = (16 + 108) + (16 + 72) + (14 + 14 * 8) + (14 + 14 * 12)
-
-
-@pytest.fixture
-def files(tmp_path):
-    values = np.random.default_rng(0).normal(0, 0.2, NUMBERS).astype("<f4")
-    values[12:16] = values[136:140] = [0.5, 1, 2, 0.7]  # the variances
-    (tmp_path / "m.weights").write_bytes(
-        np.array([0, 2, 0, 0, 0], "<i4").tobytes() + values.tobytes()
-    )
-    (tmp_path / "m.cfg").write_text(CFG)
-    (tmp_path / "m.names").write_text("warm\ncool\n")
-    return [tmp_path / f"m.{suffix}" for suffix in ("cfg", "weights", "names")]
-
-
-def imported(files, out):
-    import_darknet(*files, out)
-    return init_detector(out / "config.py", str(out / "model.pth"), device="cpu")
-
-
-def assert_agrees_with_opencv(files, out, size):
+def with_opencv(files, out, size):
+    """Return our model at OpenCV's epsilon, its maps, and OpenCV's network on the same image."""
     model, image = imported(files, out), torch.rand(1, 3, *size)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.eps = 1e-6
     net = cv2.dnn.readNetFromDarknet(*map(str, files[:2]))
-    net.setInput(image.numpy())
-    expected = net.forward([f"conv_{source + 1}" for source in model.backbone.outputs])
-    for ours, theirs in zip(model(image)[0], expected, strict=True):
-        np.testing.assert_allclose(ours.detach(), theirs, atol=1e-3)
+    grey = cv2.cvtColor(image[0].permute(1, 2, 0).numpy(), cv2.COLOR_RGB2GRAY)
+    net.setInput(grey[None, None] if model.backbone.grey else image.numpy())
+    with torch.no_grad():
+        return model, model(image)[0], net
 
 
 @needs_opencv_4
-def test_every_layer_agrees_with_opencv(files, tmp_path):
-    assert_agrees_with_opencv(files, tmp_path, (64, 96))
+@pytest.mark.parametrize("name", ["v3", "v4", "prn", "grey", "scaled"])
+def test_boxes_agree_with_opencv(name, tmp_path):
+    model, maps, net = with_opencv(write_model(name, tmp_path), tmp_path, (HEIGHT, WIDTH))
+    levels = net.forward(net.getUnconnectedOutLayersNames())
+    centres, sizes = np.split(np.vstack(levels)[:, :4] * ([WIDTH, HEIGHT] * 2), 2, axis=1)
+    found = yolo_candidates(model.bbox_head, maps, None, {})
+    expected = np.hstack([centres - sizes / 2, centres + sizes / 2])
+    np.testing.assert_allclose(found["bboxes"][::2], expected, atol=0.01, rtol=1e-4)
 
 
 @needs_opencv_4
@@ -77,59 +75,48 @@ def test_every_layer_agrees_with_opencv(files, tmp_path):
 def test_yolo_fastest_agrees_with_opencv(name, real_data, tmp_path):
     folder = real_data("yolo_fastest")
     files = [folder / f"{name}.cfg", folder / f"{name}.weights", folder / "coco.names"]
-    assert_agrees_with_opencv(files, tmp_path, (320, 320))
+    model, maps, net = with_opencv(files, tmp_path, (320, 320))
+    expected = net.forward([f"conv_{source + 1}" for source in model.backbone.outputs])
+    for ours, theirs in zip(maps, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
-def test_files_as_editors_and_old_darknet_save_them(files, tmp_path):
-    expected = imported(files, tmp_path / "clean")
-    files[0].write_bytes(b"\xef\xbb\xbf" + CFG.replace("\n", " \r\n").encode())
-    files[1].write_bytes(np.array([0, 1, 0, 0], "<i4").tobytes() + files[1].read_bytes()[20:])
-    files[2].write_text("\ufeff{{ fileDirname }}\r\n'猫\"\r\n\r\n", encoding="utf-8")
-    model = imported(files, tmp_path / "saved")
-    torch.testing.assert_close(model.state_dict(), expected.state_dict())
-    assert model.cfg.test_dataloader.dataset.metainfo.classes == ("{{ fileDirname }}", "'猫\"")
-    assert model.bbox_head.featmap_strides == [8, 4]
-    assert model.bbox_head.prior_generator.base_sizes == [
-        [(37, 58), (81, 82)],
-        [(10, 14), (23, 27)],
-    ]
+def test_a_stored_config_without_an_epsilon_keeps_its_own():
+    layer = dict(op="conv", channels=(3, 1), size=1, activation="linear")
+    assert DarknetNetwork([layer], [0]).layers[0].norm.eps == 1e-6
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("[upsample]", "[reorg]", r"line \d+: \[reorg\]: this layer is not supported"),
-        ("jitter=.3", "scale_x_y=1.05", "scale_x_y=1.05 is not supported"),
-        ("groups=2", "dilation=2", "dilation=2 is not supported"),
-        ("groups=2", "flipped=1", "flipped=1 is not supported"),
-        ("leaky", "hardtan", "activation=hardtan"),
-        ("channels=3", "channels=1", "channels=1"),
-        ("classes=2", "classes=3", "convolution of 16 filters"),
-        ("layers=-3", "layers=-1", "reads a prediction"),
-        ("from=-2", "from=0", "different shapes"),
-        ("width=96", "", "lacks 'width'"),
-        ("groups=2", "groups=1", "holds 520 numbers, but the cfg needs 592"),
-    ],
-)
-def test_what_does_not_fit_is_named(old, new, message, files, tmp_path):
-    files[0].write_text(CFG.replace(old, new))
-    cfg, weights, names = map(str, files)
-    with pytest.raises(SystemExit, match=message):
-        main(["import-darknet", cfg, weights, "--names", names, "--out", str(tmp_path / "out")])
-    assert not (tmp_path / "out").exists()
+def test_the_stock_head_decodes_alike_through_the_coder(tmp_path):
+    head = imported(write_model("scaled", tmp_path), tmp_path).bbox_head
+    maps = [torch.randn(1, 14, 2, 2), torch.randn(1, 14, 4, 4)]
+    ours = yolo_candidates(head, maps, None, {})["bboxes"][::2]
+    cfg = load_config(tmp_path / "config.py").model.test_cfg
+    cfg.conf_thr = cfg.score_thr = 0
+    (stock,) = YOLOV3Head.predict_by_feat(head, maps, [{}], cfg, with_nms=False)
+    assert len(stock) == 2 * len(ours)
+    assert torch.cdist(stock.bboxes, ours, p=np.inf).amin(dim=1).max() < 1e-3
 
 
-def test_the_names_must_fit_and_nothing_is_overwritten(files, tmp_path):
-    import_darknet(*files, tmp_path)
-    with pytest.raises(FileExistsError, match="--overwrite"):
-        import_darknet(*files, tmp_path)
-    files[2].write_text("one\n")
-    with pytest.raises(ValueError, match="has 1 names, but the cfg has 2 classes"):
-        import_darknet(*files, tmp_path, overwrite=True)
+@pytest.mark.parametrize("name", ["v4", "scaled", "gaussian"])
+def test_training_pulls_boxes_onto_their_objects(name, tmp_path):
+    head = imported(write_model(name, tmp_path), tmp_path).bbox_head
+    boxes = torch.tensor([[3.0, 5.0, 14.0, 18.0], [14.0, 2.0, 53.0, 60.0]])  # one for each level
+    objects = InstanceData(bboxes=boxes, labels=torch.tensor([0, 1]))
+    maps = [torch.zeros(1, 14, 64 // s, 64 // s, requires_grad=True) for s in (8, 4)]
+    spreads = [torch.zeros_like(level[:, :8]) for level in maps] if name == "gaussian" else None
+    optimizer = torch.optim.Rprop(maps, lr=0.1)
+    for _ in range(30):
+        optimizer.zero_grad()
+        losses = yolo_losses(head, maps, spreads, [objects], None)
+        sum(losses["loss_xy"] + losses["loss_wh"]).backward()
+        optimizer.step()
+    found = yolo_candidates(head, maps, spreads, {})["bboxes"]
+    assert torch.cdist(boxes, found, p=np.inf).amin(dim=1).max() < 0.05
 
 
-def test_the_gaussian_head_trains_on_an_imported_model(files, scenes, tmp_path):
-    import_darknet(*files, tmp_path)
+@pytest.mark.parametrize("name", ["v4", "gaussian"])
+def test_the_gaussian_head_trains_on_an_imported_model(name, scenes, tmp_path):
+    before = imported(write_model(name, tmp_path), tmp_path).state_dict()
     loss = dict(_delete_=True, type="NLLTanhLoss")
     head = dict(type="GaussianYOLOV3Head", loss_xy=loss, loss_wh=dict(loss))
     options = scene_options(scenes) | {"model.bbox_head": head, "train_cfg.max_iters": 2}
@@ -139,5 +126,13 @@ def test_the_gaussian_head_trains_on_an_imported_model(files, scenes, tmp_path):
     )
     cfg = load_config(tmp_path / "child.py", options)
     cfg.work_dir, cfg.load_from = str(tmp_path), str(tmp_path / "model.pth")
-    model = WLURunner.from_cfg(copy_config(cfg)).train()
-    assert any(conv.weight.any() for conv in model.bbox_head.convs_variance)
+    after = WLURunner.from_cfg(copy_config(cfg)).train().state_dict()
+    keys = [f"bbox_head.convs_variance.{level}.weight" for level in range(2)]
+    assert 0 < max((after[key].cpu() - before.get(key, 0)).abs().max() for key in keys) < 0.1
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "v3"])
+def test_imported_models_export(name, tmp_path):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    assert export(predictor_for(name, tmp_path), tmp_path / "model.onnx") > 0

@@ -1,1 +1,1 @@
-"""Darknet's YOLOv3 family: reading its files, and running its layers."""
+"""Darknet's YOLOv3 and YOLOv4 families: reading their files, and running their layers."""

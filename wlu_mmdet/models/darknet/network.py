@@ -1,22 +1,26 @@
 """A Darknet network as a backbone, up to the convolutions that predict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
-from mmcv.cnn import ConvModule
+from mmcv.cnn import ConvModule, build_activation_layer
 from mmengine.model import BaseModule
 from mmengine.registry import MODELS  # the root, where mmcv looks for convolutions too
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, dict | None] = {
     "leaky": dict(type="LeakyReLU", negative_slope=0.1),
     "linear": None,
     "logistic": dict(type="Sigmoid"),
+    "mish": dict(type=nn.Mish),
     "relu": dict(type="ReLU"),
+    "relu6": dict(type="ReLU6"),
     "swish": dict(type="Swish"),
 }
-_NORM = dict(type="BN", eps=1e-6)  # as in OpenCV's reader; torch's 1e-5 moves logits by 0.01
+_LUMA = (0.299, 0.587, 0.114)  # of R, G and B, as in OpenCV, which reads Darknet's images
 
 
 @MODELS.register_module()
@@ -27,6 +31,9 @@ class DarknetNetwork(BaseModule):
         layers: Each has an ``op`` and its options, and ``sources`` unless it reads the layer
             before it.
         outputs: The layers to return.
+        grey: Turn the RGB input into one channel first.
+        norm_eps: Of batch norm. Darknet's is 1e-5. The default, which is that of OpenCV's reader,
+            is what stored configs without the key rely on.
     """
 
     def __init__(
@@ -34,27 +41,57 @@ class DarknetNetwork(BaseModule):
         layers: Sequence[Mapping[str, Any]],
         outputs: Sequence[int],
         init_cfg: dict | None = None,
+        grey: bool = False,
+        norm_eps: float = 1e-6,
     ) -> None:
         super().__init__(init_cfg)
-        self.layers = nn.ModuleList(_module(layer) for layer in layers)
+        self.layers = nn.ModuleList(_module(layer, norm_eps) for layer in layers)
         self.sources = [layer.get("sources") for layer in layers]
-        self.sums = {i for i, layer in enumerate(layers) if layer["op"] == "shortcut"}
-        self.outputs = outputs
+        self.outputs, self.grey = outputs, grey
         self.reused = set(outputs).union(*filter(None, self.sources))
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        if self.grey:
+            x = (x * x.new_tensor(_LUMA)[:, None, None]).sum(dim=1, keepdim=True)
         kept: dict[int, Tensor] = {}
         for i, (layer, sources) in enumerate(zip(self.layers, self.sources, strict=True)):
-            if sources:
-                first, *others = (kept[source] for source in sources)
-                x = sum(others, first) if i in self.sums else torch.cat([first, *others], dim=1)
-            x = layer(x)
+            x = layer(*(kept[source] for source in sources)) if sources else layer(x)
             if i in self.reused:
                 kept[i] = x
         return tuple(kept[i] for i in self.outputs)
 
 
-def _module(layer: Mapping[str, Any]) -> nn.Module:
+class _Route(nn.Module):
+    """Concatenate one of the equal ``groups`` of each input's channels."""
+
+    def __init__(self, groups: int, group: int) -> None:
+        super().__init__()
+        self.groups, self.group = groups, group
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return torch.cat([x.chunk(self.groups, dim=1)[self.group] for x in inputs], dim=1)
+
+
+class _Elementwise(nn.Module):
+    """Fold the inputs with ``combine``, and activate the result."""
+
+    def __init__(self, combine: Callable[[Tensor, Tensor], Tensor], activation: str) -> None:
+        super().__init__()
+        self.combine, act_cfg = combine, ACTIVATIONS[activation]
+        self.activate = build_activation_layer(act_cfg) if act_cfg else nn.Identity()
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.activate(reduce(self.combine, inputs))
+
+
+def _add_shared_channels(x: Tensor, other: Tensor) -> Tensor:
+    """Add to ``x`` the leading channels that both have."""
+    if missing := int(x.size(1) - other.size(1)):
+        other = pad(other, (0, 0, 0, 0, 0, missing)) if missing > 0 else other[:, :missing]
+    return x + other
+
+
+def _module(layer: Mapping[str, Any], norm_eps: float) -> nn.Module:
     match layer["op"]:
         case "conv":
             return ConvModule(
@@ -63,7 +100,7 @@ def _module(layer: Mapping[str, Any]) -> nn.Module:
                 layer.get("stride", 1),
                 padding=layer["size"] // 2,
                 groups=layer.get("groups", 1),
-                norm_cfg=_NORM if layer.get("norm", True) else None,
+                norm_cfg=dict(type="BN", eps=norm_eps) if layer.get("norm", True) else None,
                 act_cfg=ACTIVATIONS[layer["activation"]],
             )
         case "maxpool":
@@ -72,11 +109,19 @@ def _module(layer: Mapping[str, Any]) -> nn.Module:
                 return nn.MaxPool2d(size, stride, size // 2)
             uneven = nn.ConstantPad2d((size // 2 - 1, size // 2) * 2, -torch.inf)
             return nn.Sequential(uneven, nn.MaxPool2d(size, stride))
+        case "avgpool":
+            return nn.AdaptiveAvgPool2d(1)
         case "upsample":
             return nn.Upsample(scale_factor=layer["stride"])
         case "dropout":
             return nn.Dropout(layer["probability"])
-        case "route" | "shortcut" | "head":
+        case "route":
+            return _Route(layer.get("groups", 1), layer.get("group", 0))
+        case "shortcut":
+            return _Elementwise(_add_shared_channels, layer.get("activation", "linear"))
+        case "product":
+            return _Elementwise(torch.mul, layer["activation"])
+        case "head":
             return nn.Identity()
     raise ValueError(f"Unknown op {layer['op']!r}.")
 
