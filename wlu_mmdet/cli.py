@@ -144,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_out(verb, "CONFIG")
 
-    verb = add_verb(_import_darknet, "convert a Darknet model of the YOLOv3 family")
+    verb = add_verb(_import_darknet, "convert a Darknet model of the YOLOv3 or YOLOv4 family")
     verb.add_argument("cfg", type=Path)
     verb.add_argument("weights", type=Path)
     verb.add_argument("--names", type=Path, required=True, metavar="FILE", help="a class a line")
