@@ -29,7 +29,7 @@ def join(kind, source, activation="linear"):
     return kind, {"from": [source], "activation": activation}
 
 
-def two_levels(body, coarse=None, fine=None, channels=3, **both):
+def two_levels(body, channels=3, **head):
     """Put ``body``, which keeps a stride of 4, between a stem and levels of strides 8 and 4."""
     return [
         ("net", dict(width=WIDTH, height=HEIGHT, channels=channels)),
@@ -37,15 +37,14 @@ def two_levels(body, coarse=None, fine=None, channels=3, **both):
         ("maxpool", dict(size=2, stride=2)),
         *body,
         conv(4, 3, stride=2),
-        *yolo([2, 3], **both, **coarse or {}),
+        *yolo([2, 3], **head),
         ("route", dict(layers=[-3])),
         ("upsample", dict(stride=2)),
         ("route", dict(layers=[-1, 1])),
-        *yolo([0, 1], **both, **fine or {}),
+        *yolo([0, 1], **head),
     ]
 
 
-_SCALES = dict(coarse=dict(scale_x_y=1.05), fine=dict(scale_x_y=1.5))
 MODELS = dict(
     v3=two_levels(
         [
@@ -56,14 +55,21 @@ MODELS = dict(
             ("route", dict(layers=[-1, -2])),
         ]
     ),
-    v4=two_levels(
-        [conv(6, 3, "mish"), ("route", dict(layers=[-1], groups=2, group_id=1))], **_SCALES
-    ),
+    v4=[  # with the finest level first
+        ("net", dict(width=WIDTH, height=HEIGHT, channels=3)),
+        conv(4, 3, "mish", stride=2),
+        conv(6, 3, "mish", stride=2),
+        ("route", dict(layers=[-1], groups=2, group_id=1)),
+        *yolo([0, 1], scale_x_y=1.5),
+        ("route", dict(layers=[-3])),
+        conv(4, 3, stride=2),
+        *yolo([2, 3], scale_x_y=1.05),
+    ],
     prn=two_levels(
         [conv(6, 3), join("shortcut", 1, "leaky"), conv(2, 1), join("shortcut", -2, "leaky")]
     ),
     grey=two_levels([], channels=1),
-    gaussian=two_levels([], kind="Gaussian_yolo", **_SCALES),
+    gaussian=two_levels([], kind="Gaussian_yolo", scale_x_y=1.5),
     scaled=two_levels([conv(4, 3, "swish")], new_coords=1, scale_x_y=2),
     attention=two_levels(
         [

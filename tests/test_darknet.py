@@ -102,7 +102,7 @@ def test_training_pulls_boxes_onto_their_objects(name, tmp_path):
     head = imported(write_model(name, tmp_path), tmp_path).bbox_head
     boxes = torch.tensor([[3.0, 5.0, 14.0, 18.0], [14.0, 2.0, 53.0, 60.0]])  # one for each level
     objects = InstanceData(bboxes=boxes, labels=torch.tensor([0, 1]))
-    maps = [torch.zeros(1, 14, 64 // s, 64 // s, requires_grad=True) for s in (8, 4)]
+    maps = [torch.zeros(1, 14, 64 // s, 64 // s, requires_grad=True) for s in head.featmap_strides]
     spreads = [torch.zeros_like(level[:, :8]) for level in maps] if name == "gaussian" else None
     optimizer = torch.optim.Rprop(maps, lr=0.1)
     for _ in range(30):
