@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from ...ops import logits_to_variances
+from .coder import cell_offsets, log_sizes
 from .maps import at_anchors, objectness_and_anchors
 from .targets import LevelTargets, assign_targets
 
@@ -47,6 +48,7 @@ def _level_losses(
     where = (head.num_base_priors, targets.images, targets.anchors)
     objectness, positives = objectness_and_anchors(pred_map, *where)
     xy, wh, class_logits = positives[:, :2], positives[:, 2:4], positives[:, 5:]
+    wh = log_sizes(head.bbox_coder, wh)
     target_xy, target_wh = targets.coordinates.split(2, dim=1)
     if variance_map is None:
         loss_xy = on_positives(head.loss_xy, xy, target_xy)
@@ -57,9 +59,9 @@ def _level_losses(
         options: list[dict] = [dict(weight=weight), dict(weight=weight)]
         if head.scale_gradient:
             options[0]["outputs"], options[1]["outputs"] = xy, _WH_GAIN * wh
-        loss_xy = on_positives(
-            head.loss_xy, xy.sigmoid(), variances[:, :2], target_xy, **options[0]
-        )
+        offsets = (xy.sigmoid(), target_xy)
+        xy, target_xy = (cell_offsets(head.bbox_coder, each, targets.stride) for each in offsets)
+        loss_xy = on_positives(head.loss_xy, xy, variances[:, :2], target_xy, **options[0])
         loss_wh = on_positives(head.loss_wh, wh, variances[:, 2:], target_wh, **options[1])
 
     smoothing = head.one_hot_smoother
