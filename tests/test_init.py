@@ -20,7 +20,6 @@ from wlu_mmdet.workflows.common.configs import copy_config, load_config
 from wlu_mmdet.workflows.common.datasets import labelled_images
 from wlu_mmdet.workflows.init import init, open_start
 from wlu_mmdet.workflows.init.recipe import choose_recipe
-from wlu_mmdet.workflows.init.sources import find_splits
 
 
 def image_names(cfg, split):
@@ -73,46 +72,14 @@ def test_a_training_image_in_the_validation_split_is_refused(scenes, tmp_path):
     assert not (tmp_path / "my.py").exists()
 
 
-@pytest.mark.parametrize(
-    ("files", "train", "val"),
-    [
-        (["train/_annotations.coco.json", "valid/_annotations.coco.json"], 0, 1),
-        (
-            [
-                "annotations/instances_Train.json",
-                "annotations/instances_val2017.json",
-                "annotations/captions_val2017.json",
-            ],
-            0,
-            1,
-        ),
-        (["annotations/instances_default.json"], 0, None),
-        (
-            ["ImageSets/Main/train.txt", "ImageSets/Main/val.txt", "ImageSets/Main/trainval.txt"],
-            0,
-            1,
-        ),
-    ],
-)
-def test_splits_are_found(files, train, val, tmp_path):
-    for name in files:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    expected = {
-        split: tmp_path / files[i]
-        for split, i in dict(train=train, val=val).items()
-        if i is not None
-    }
-    assert {split: source.path for split, source in find_splits(tmp_path).items()} == expected
-
-
 def test_bccds_voc_files_read_as_its_coco_files(real_data, tmp_path):
     bccd = real_data("bccd")
-    init(bccd, tmp_path / "my.py")
+    init(bccd, tmp_path / "my.py", device="cuda")
     cfg = load_config(tmp_path / "my.py")
-    assert cfg.val_data.ann_file.endswith("val.txt")
+    assert (cfg.val_data.ann_file, cfg.val_data.voc_origin) == (str(bccd), 1)
+    assert len(image_names(cfg, "test") - image_names(cfg, "train")) == 72
     voc = labelled_images(cfg, "val")
-    cfg.val_dataloader.dataset.ann_file = str(bccd / "val.json")
+    cfg.val_dataloader.dataset.update(ann_file=str(bccd / "val.json"), split=None)
     coco = labelled_images(cfg, "val")
     assert len(voc) == len(coco) == 87
     assert all(

@@ -7,7 +7,7 @@ from helpers import build_model
 from label_helpers import BOXES, CLEAN, assert_clean, dataset, first, written
 from mmengine.dataset import pseudo_collate
 
-from wlu_mmdet.data.formats import read_labels
+from wlu_mmdet.data.discovery import read_labels
 from wlu_mmdet.data.labels import LabelError
 
 
@@ -29,7 +29,10 @@ def each(section, **changes):
         first("annotations", category_id="5", bbox=["10", "10", "30", "20"]),
         lambda c: c["categories"].insert(0, dict(id=0, name="cat")),
         first("images", file_name=".\\a.jpg"),
+        first("images", file_name="/data/upload/7/a.JPG"),
         first("images", width=None, height=0),
+        lambda c: c["annotations"].append(dict(c["annotations"][0], id=3)),
+        first("annotations", bbox=[15, 5, 20, 30], attributes=dict(rotation=270.0)),
         lambda c: c["annotations"].append(dict(c["annotations"][0], bbox=[5, 5, 0, 0])),
     ],
 )
@@ -75,6 +78,15 @@ def test_classes_are_matched_by_name(classes, folder):
         (first("categories", name="cats"), "'cats': the config lacks it, but has 'cat'"),
         (each("categories", name="cow"), "none of its classes"),
         (lambda c: c.pop("categories"), "no list of categories"),
+        (
+            lambda c: c.update(annotation=c.pop("annotations")),
+            "no list of annotations, but has 'annotation'",
+        ),
+        (
+            lambda c: c["images"][0].update(filename=c["images"][0].pop("file_name")),
+            "lacks 'file_name', but has 'filename'",
+        ),
+        (first("annotations", attributes=dict(rotation="much")), "its rotation, 'much'"),
     ],
 )
 def test_what_is_broken_is_named(edit, message, folder):

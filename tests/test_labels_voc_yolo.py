@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from label_helpers import BOXES, CLASSES, assert_clean, dataset
 
+from wlu_mmdet.data.discovery import read_labels
 from wlu_mmdet.data.labels import LabelError
 
 
@@ -36,6 +37,22 @@ def voc_file(corners, extra=""):
 def test_voc(text, folder):
     (folder / "a.xml").write_text(text, encoding="utf-8")
     assert_clean(folder, images=folder)
+
+
+@pytest.mark.parametrize("encoding", ["GB2312", "Shift_JIS", "UTF-16"])
+def test_voc_in_the_encoding_that_it_declares(encoding, folder):
+    text = f"<?xml version='1.0' encoding='{encoding}'?>" + voc_file(BOXES).replace("dog", "犬")
+    (folder / "a.xml").write_text(text, encoding=encoding)
+    assert read_labels(folder).class_counts() == {"cat": 1, "犬": 1}
+
+
+def test_voc_with_cvats_rotation(folder):
+    turned = (
+        "<attributes><attribute><name>rotation</name><value>30</value></attribute></attributes>"
+    )
+    (folder / "a.xml").write_text(voc_file(BOXES).replace("</object>", f"{turned}</object>"))
+    box, side = read_labels(folder, voc_origin=0).images[0].boxes[1], 20 * (3**0.5 + 1)
+    assert box[:4] == pytest.approx((80 - side / 2, 60 - side / 2, side, side))
 
 
 YOLO_BOXES = "0 0.1953125 0.2083333 0.234375 0.2083333\r\n1 0.625 0.625 0.3125 0.4166667\r\n\r\n"
@@ -72,13 +89,37 @@ def test_yolo(settings, images, text, folder):
 
 
 @pytest.mark.parametrize(
+    "points",
+    [
+        (".1 .2 2", ".6 .6 1"),
+        (".1 .2 1 .2 .2 0", ".6 .6 1 0 0 0"),
+        (".1 .2 .9 .2 .2 .8 .3 .3 .7", ".6 .6 .9 .7 .7 .9 .5 .5 .3"),
+        (".1 .2 .25 .15", ".6 .6 0 0"),
+    ],
+    ids=["one point", "flags", "confidences", "no flags"],
+)
+def test_poses_without_kpt_shape(points, folder):
+    rows = [f"{row} {more}" for row, more in zip(YOLO_BOXES.splitlines(), points, strict=False)]
+    (folder / "a.txt").write_text("\n".join(rows * 2))  # the repeats are left out
+    (folder / "classes.txt").write_text("cat\ndog\n")
+    assert_clean(folder, images=folder)
+
+
+def test_polygons_of_one_length_are_not_poses(folder):
+    corners = [[x1, y1, x2, y1, x2, y2, x1, y2] for x1, y1, x2, y2 in BOXES]
+    np.savetxt(folder / "a.txt", np.c_[[0, 1], np.divide(corners, [128, 96] * 4)])
+    (folder / "classes.txt").write_text("cat\ndog\n")
+    assert_clean(folder, images=folder)
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.txt", "2 .5 .5 .1 .1", "a.txt, line 1: class 2 has no name"),
         ("a.txt", "\n0 25 20 30 20", "line 2: .* shares of the image's size"),
         ("a.txt", "0 0,5 0,5 0,1 0,1", "not all numbers"),
         ("a.txt", "0 .5 .5 .1 .1 .93", "has 6 numbers"),
-        ("b.txt", "0 .5 .5 .1 .1", "b.txt: its image is missing"),
+        ("b.txt", "0 .5 .5 .1 .1", "no labelled images"),
         ("a.xml", "<annotation><object>", "a.xml: it cannot be read as XML"),
         ("a.xml", voc_file([[40, 10, 10, 30]] * 2), "a.xml, object 1: .* negative size"),
     ],

@@ -36,7 +36,8 @@ def _init(args: argparse.Namespace) -> None:
         raise ValueError("--config describes the checkpoint of --from. Give both.")
     start = args.weights and open_start(args.weights, args.config)
     data = (args.train or args.dataset, args.out, args.val, args.images)
-    print(init(*data, args.training_device, args.overwrite, start, args.minutes))
+    options = (args.training_device, args.overwrite, start, args.minutes)
+    print(init(*data, *options, args.classes, args.ignore))
     print(f"Wrote {args.out}. Next: mim train wlu_mmdet {shlex.quote(str(args.out))}")
 
 
@@ -138,6 +139,9 @@ def _parser() -> argparse.ArgumentParser:
     labels.add_argument("--train", type=Path, metavar="LABELS")
     verb.add_argument("--val", type=Path, metavar="LABELS", help="by default, cut from --train")
     verb.add_argument("--images", type=Path, metavar="DIR", help="if they are not found")
+    names: dict = dict(nargs="+", action="extend", default=[], metavar="NAME")
+    verb.add_argument("--classes", **names, help="learn only these classes, in this order")
+    verb.add_argument("--ignore", **names, help="classes whose boxes count neither way")
     verb.add_argument("--from", dest="weights", metavar="CHECKPOINT", help="a model to fine-tune")
     verb.add_argument("--config", help="for a checkpoint that carries none")
     verb.add_argument("--minutes", type=float, help="how long the training should take")

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from mmdet.registry import DATASETS
 from mmengine.fileio import get_local_path, join_path
 from mmengine.logging import print_log
 
-from .formats import read_labels
+from .discovery import read_labels
+from .discovery.listing import absolute
 from .inspection import inspect_images
-from .labels import LabelError, LabelledImage, match_classes
+from .labels import ClassMap, LabelError, LabelledImage, match_classes
 from .transforms import LoadImageAnyDepth
 
 
@@ -25,8 +26,11 @@ class WLUDataset(CocoDataset):
     ``ann_file`` may also be Pascal VOC or YOLO labels. Masks are not read.
 
     Args:
-        split: The key to read, if ``ann_file`` is a ``data.yaml``.
+        split: ``train``, ``val`` or ``test``, if ``ann_file`` holds several.
         part: Take the images whose :func:`draw` lies in [low, high).
+        voc_origin: Whether VOC corners count from 0 or 1. By default, the whole dataset decides.
+        ignore_classes: Classes whose boxes count neither way, for any class.
+        omit_classes: Classes whose boxes are background, without a warning.
     """
 
     def __init__(
@@ -34,10 +38,14 @@ class WLUDataset(CocoDataset):
         *args: Any,
         split: str | None = None,
         part: Sequence[float] = (0, 1),
+        voc_origin: int | None = None,
+        ignore_classes: Sequence[str] = (),
+        omit_classes: Sequence[str] = (),
         data_prefix: dict | None = None,
         **kwargs: Any,
     ) -> None:
-        self.split, self.part = split, part
+        self.split, self.part, self.voc_origin = split, part, voc_origin
+        self.ignore_classes, self.omit_classes = ignore_classes, omit_classes
         self._no_images: LabelError | None = None
         super().__init__(*args, data_prefix=data_prefix or dict(img=""), **kwargs)
         for i, step in enumerate(self.pipeline.transforms):
@@ -48,9 +56,15 @@ class WLUDataset(CocoDataset):
 
     def load_data_list(self) -> list[dict]:
         prefix = self.data_prefix["img"]
+        folder = Path(prefix) if prefix and "://" not in prefix else None
         with get_local_path(self.ann_file, backend_args=self.backend_args) as local:
-            labels = read_labels(Path(local), self.split, Path(prefix) if prefix else None)
-        prefix = str(labels.folder) if labels.folder and "://" not in prefix else prefix
+            labels = read_labels(Path(local), self.split, folder, self.voc_origin)
+        if (
+            labels.folder
+            and "://" not in prefix
+            and not (folder and labels.folder == absolute(folder))
+        ):
+            prefix = str(labels.folder)
         paths = [join_path(prefix, image.name) for image in labels.images]
 
         # Labels alone can be read and evaluated. They are refused once images are wanted.
@@ -61,9 +75,11 @@ class WLUDataset(CocoDataset):
             cause = f"{paths[0]} does not exist, nor does any other of its images."
             self._no_images = LabelError(labels.source, labels.images[0].name, cause)
 
-        places = match_classes(labels, self.metainfo["classes"])
-        for note, count in labels.notes.items():
-            print_log(f"{self.ann_file}: {count} {note}.", "current", logging.WARNING)
+        classes = self.metainfo["classes"]
+        class_map = match_classes(labels, classes, self.ignore_classes, self.omit_classes)
+        notes = [f"{self.ann_file}: {count} {note}." for note, count in labels.notes.items()]
+        for line in notes + labels.remarks:
+            print_log(line, "current", logging.WARNING)
         low, high = self.part
         return [
             dict(
@@ -72,7 +88,7 @@ class WLUDataset(CocoDataset):
                 seg_map_path=None,
                 width=image.size[0],
                 height=image.size[1],
-                instances=instances_of(image, places, min_size=0 if self.test_mode else 1),
+                instances=instances_of(image, class_map, min_size=0 if self.test_mode else 1),
             )
             for image, path in zip(labels.images, paths, strict=True)
             if image.size and (high - low >= 1 or low <= draw(image.name) < high)
@@ -97,19 +113,17 @@ class WLUDataset(CocoDataset):
         return super().prepare_data(idx)
 
 
-def instances_of(
-    image: LabelledImage, places: Mapping[str, int], min_size: float = 0
-) -> list[dict]:
+def instances_of(image: LabelledImage, class_map: ClassMap, min_size: float = 0) -> list[dict]:
     """Give an image's boxes of known classes in MMDetection's form."""
     return [
         dict(
             bbox=[x, y, x + width, y + height],
-            bbox_label=places[name],
+            bbox_label=label,
             ignore_flag=int(crowd),
             area=area or width * height,
         )
-        for x, y, width, height, name, crowd, area in image.boxes
-        if name in places and width >= min_size <= height
+        for (x, y, width, height, _, crowd, area), label in class_map.boxes(image)
+        if width >= min_size <= height
     ]
 
 

@@ -1,13 +1,14 @@
 """Check labels against their images, and put the boxes on the images as a viewer shows them."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from .images import read_image
-from .labels import Box, LabelError, LabelledImage, Labels, drop_empty_boxes
+from .labels import Box, LabelError, LabelledImage, Labels, drop_stray_boxes
 
 _ORIENTATION = 0x0112
 _ENDINGS = dict(JPEG=b"\xff\xd9", PNG=b"IEND\xaeB`\x82")
@@ -58,13 +59,15 @@ def inspect_images(labels: Labels, paths: Sequence[str | Path]) -> None:
         image.size = header.shown
     labels.relative = False
     if unsized:
-        drop_empty_boxes(labels)
+        drop_stray_boxes(labels)
 
 
 def _header(labels: Labels, image: LabelledImage, path: str | Path) -> _Header:
     """Read what the header says. Decode the image only if it does not end as its format should."""
+    header = _Header((0, 0), 1)
     try:
-        with Path(path).open("rb") as file, Image.open(file) as opened:
+        unknown_to_pillow = contextlib.suppress(UnidentifiedImageError)
+        with unknown_to_pillow, Path(path).open("rb") as file, Image.open(file) as opened:
             # Pillow would decode a whole PNG to look for a late tag, which tools do not write.
             tagged = "exif" in opened.info or opened.format == "TIFF"
             orientation = opened.getexif().get(_ORIENTATION, 1) if tagged else 1
@@ -81,7 +84,9 @@ def _header(labels: Labels, image: LabelledImage, path: str | Path) -> _Header:
         raise LabelError(labels.source, image.name, f"{path} does not exist.") from None
     except Image.DecompressionBombError as error:
         raise LabelError(labels.source, image.name, f"{error} Cut it into tiles.") from None
-    except (OSError, ValueError, SyntaxError):
+    except ValueError as error:
+        raise LabelError(labels.source, image.name, str(error)) from None
+    except (OSError, SyntaxError):
         raise LabelError(
             labels.source, image.name, f"{path} is not an image, or is damaged."
         ) from None

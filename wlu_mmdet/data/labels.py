@@ -4,7 +4,7 @@ import difflib
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +50,7 @@ class Labels:
     folder: Path | None = None  # of the images, if the format says
     relative: bool = False  # boxes are still shares of the image's size
     notes: Counter[str] = field(default_factory=Counter)  # what was mended or left out
+    remarks: list[str] = field(default_factory=list)  # on the dataset's files, as sentences
 
     def class_counts(self) -> Counter[str]:
         return Counter(box.name for image in self.images for box in image.boxes)
@@ -61,15 +62,35 @@ def checked_box(values: Sequence[Any], file: str | Path, record: str) -> list[fl
         x, y, width, height = numbers = [float(value) for value in values]
         if isinstance(values, str) or not math.isfinite(x + y + width + height):
             raise ValueError
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise LabelError(file, record, f"the box {values!r} is not four numbers.") from None
     if width < 0 or height < 0:
         raise LabelError(file, record, f"the box has a negative size, {width:g} x {height:g}.")
     return numbers
 
 
-def drop_empty_boxes(labels: Labels) -> None:
-    """Leave out stray boxes with nothing inside the image. Refuse signs of another box format."""
+def upright(box: Box, rotation: Any, file: str | Path, record: str) -> Box:
+    """Return the box around one that is turned about its centre by CVAT's ``rotation``, in degrees.
+
+    >>> upright(Box(0, 10, 40, 20, "cat"), 90, "", "")[:4]
+    (10.0, 0.0, 20.0, 40.0)
+    """
+    try:
+        angle = math.radians(float(rotation or 0))
+        if math.isnan(angle):
+            raise ValueError
+        cos, sin = (round(abs(part(angle)), 12) for part in (math.cos, math.sin))
+    except (TypeError, ValueError, OverflowError):
+        raise LabelError(file, record, f"its rotation, {rotation!r}, is not a number.") from None
+    if not sin:
+        return box
+    width, height = box.width * cos + box.height * sin, box.width * sin + box.height * cos
+    x, y = box.x + (box.width - width) / 2, box.y + (box.height - height) / 2
+    return box._replace(x=x, y=y, width=width, height=height)
+
+
+def drop_stray_boxes(labels: Labels) -> None:
+    """Leave out repeats, and boxes with nothing inside the image. Refuse other box formats."""
     total = within_unit = overflowing = 0
     outside: list[str] = []
     may_be_corners = True
@@ -89,7 +110,9 @@ def drop_empty_boxes(labels: Labels) -> None:
                 outside.append(image.name)
             else:
                 kept.append(box)
-        image.boxes = kept
+        image.boxes = list(dict.fromkeys(kept))
+        if repeats := len(kept) - len(image.boxes):
+            labels.notes["repeated boxes, left out"] += repeats
 
     if within_unit > total / 2:
         raise LabelError(labels.source, "", "its boxes are normalised to 0..1, but must be pixels.")
@@ -107,11 +130,41 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def match_classes(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
-    """Map the file's class names to their places in ``classes``. Others are left out."""
+@dataclass
+class ClassMap:
+    """What the class names of a file mean to a config."""
+
+    places: dict[str, int]  # in the config's classes
+    ignored: set[str]
+    count: int  # of the config's classes
+
+    def boxes(self, image: LabelledImage) -> Iterator[tuple[Box, int]]:
+        """Yield boxes with their labels. One that is ignored comes as a crowd of every class."""
+        for box in image.boxes:
+            if box.name in self.places:
+                yield box, self.places[box.name]
+            elif box.name in self.ignored:
+                yield from ((box._replace(crowd=True), label) for label in range(self.count))
+
+
+def match_classes(
+    labels: Labels, classes: Sequence[str], ignore: Sequence[str] = (), omit: Sequence[str] = ()
+) -> ClassMap:
+    """Map the file's class names to their places in ``classes``. Others are left out.
+
+    Args:
+        ignore: Classes whose boxes count neither way.
+        omit: Classes that are left out on purpose, so that no warning or error names them.
+    """
     if len(set(classes)) < len(classes):
         raise ValueError(f"The config lists a class twice: {classes}.")
-    counts, places = labels.class_counts(), {}
+    if isinstance(ignore, str) or isinstance(omit, str):
+        raise ValueError("ignore_classes and omit_classes must be lists of names.")
+    ignored, unwanted = set(map(name_key, ignore)), set(map(name_key, [*ignore, *omit]))
+    if both := [name for name in classes if name_key(name) in unwanted]:
+        raise ValueError(f"The class {both[0]!r} cannot be both learnt and left out.")
+    counts = {n: count for n, count in labels.class_counts().items() if name_key(n) not in unwanted}
+    places = {}
     for name in labels.category_ids:
         alike = [name] if name in classes else [c for c in classes if name_key(c) == name_key(name)]
         if len(alike) > 1:
@@ -129,7 +182,9 @@ def match_classes(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
         cause = f"none of its classes, {sorted(counts)}, is in the config's metainfo.classes."
         raise LabelError(labels.source, "", cause)
     labels.notes += Counter({"classes of the config that the file lacks": len(lacking)})
-    return places
+    return ClassMap(
+        places, {n for n in labels.category_ids if name_key(n) in ignored}, len(classes)
+    )
 
 
 def require_same_order(trained: Sequence[str] | None, configured: Sequence[str] | None) -> None:

@@ -27,6 +27,8 @@ class CropNearObject(RandomCrop):
 
     def transform(self, results: dict) -> dict | None:
         centres = results["gt_bboxes"].centers.numpy()
+        if "gt_ignore_flags" in results:
+            centres = centres[~results["gt_ignore_flags"]]
         self._centre = centres[np.random.randint(len(centres))][::-1] if len(centres) else None
         return super().transform(results)
 

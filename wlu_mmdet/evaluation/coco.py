@@ -7,10 +7,14 @@ from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 from mmengine.fileio import dump, load
+from mmengine.logging import print_log
 
+from ..data.dataset import instances_of
 from ..data.inspection import turned
 from ..data.labels import Box, Labels, match_classes
 from .ground_truth import labels_of_samples, load_ground_truth
+from .matching import COCO_LIMIT, detection_limit, match, objects_table, stacked
+from .precision import average_precision
 
 
 @METRICS.register_module()
@@ -19,24 +23,36 @@ class WLUCocoMetric(CocoMetric):
 
     Results that it writes with ``outfile_prefix`` have the file's own image and category ids.
 
+    Where an image has over 100 objects of a class, COCO's limit on detections rises to fit them.
+
     Args:
-        split: The key to read, if ``ann_file`` is a ``data.yaml``.
-        img_dir: Where the images of VOC or YOLO labels are, if not in the usual place.
+        img_dir: The dataset's image folder.
+        split: As for ``WLUDataset``, like ``voc_origin``, ``ignore_classes`` and ``omit_classes``.
     """
 
     def __init__(
-        self, ann_file: str, split: str | None = None, img_dir: str | None = None, **kwargs: Any
+        self,
+        ann_file: str,
+        split: str | None = None,
+        img_dir: str | None = None,
+        voc_origin: int | None = None,
+        ignore_classes: Sequence[str] = (),
+        omit_classes: Sequence[str] = (),
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if "segm" in self.metrics:
             raise ValueError("WLUCocoMetric reads no masks. Use CocoMetric for `segm`.")
-        self.labels = load_ground_truth(ann_file, split, img_dir, self.backend_args)
+        self.labels = load_ground_truth(ann_file, split, img_dir, voc_origin, self.backend_args)
+        self.left_out = (ignore_classes, omit_classes)
+        self._stock_limits = "proposal_nums" not in kwargs
         self._coco_api = COCO()  # with none, the stock code would look for labels in the samples
 
     @CocoMetric.dataset_meta.setter
     def dataset_meta(self, meta: dict) -> None:
         self._dataset_meta = meta
-        self.places = match_classes(self.labels, meta["classes"])  # fails now, not after training
+        # This fails now, not after training.
+        self.class_map = match_classes(self.labels, meta["classes"], *self.left_out)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
@@ -53,14 +69,31 @@ class WLUCocoMetric(CocoMetric):
         self._coco_api = self._as_coco(labels)
         self.img_ids, self.cat_ids = self._coco_api.get_img_ids(), self._coco_api.get_cat_ids()
         numbered = [(gt, {**found, "img_id": i}) for i, (gt, found) in enumerate(results)]
+        objects = objects_table([instances_of(image, self.class_map) for image in labels.images])
+        limit = detection_limit(objects) if self._stock_limits else COCO_LIMIT
+        if limit > COCO_LIMIT:
+            self.proposal_nums = [100, 300, limit]
         metrics = super().compute_metrics(numbered)
+        if limit > COCO_LIMIT and "bbox_mAP" in metrics:
+            # pycocotools takes this one figure at 100 detections, whatever it is told.
+            keys = ("bboxes", "scores", "labels")
+            detections = stacked([{key: found[key] for key in keys} for _, found in results])
+            mean_ap = average_precision(match(detections, objects, self.iou_thrs)).mean()
+            metrics["bbox_mAP"] = round(float(mean_ap), 3)
+            print_log(
+                f"The images are dense: bbox_mAP is {mean_ap:.3f}, at maxDets={limit}.", "current"
+            )
         if self.outfile_prefix:
             self._restore_ids(f"{self.outfile_prefix}.bbox.json", labels)
         # `save_best="auto"` follows the first key, which must not be one class's.
         return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("_precision")))
 
     def _as_coco(self, labels: Labels) -> COCO:
-        boxes = [(i, box) for i, image in enumerate(labels.images) for box in image.boxes]
+        boxes = [
+            (i, *pair)
+            for i, image in enumerate(labels.images)
+            for pair in self.class_map.boxes(image)
+        ]
         coco = COCO()
         coco.dataset = dict(
             info={},
@@ -70,13 +103,12 @@ class WLUCocoMetric(CocoMetric):
                 dict(
                     id=number,
                     image_id=image,
-                    category_id=self.places[box.name],
+                    category_id=label,
                     bbox=list(box[:4]),
                     area=box.area or box.width * box.height,
                     iscrowd=int(box.crowd),
                 )
-                for number, (image, box) in enumerate(boxes, 1)
-                if box.name in self.places
+                for number, (image, box, label) in enumerate(boxes, 1)
             ],
         )
         coco.createIndex()
@@ -84,11 +116,8 @@ class WLUCocoMetric(CocoMetric):
 
     def _restore_ids(self, path: str, labels: Labels) -> None:
         """Rewrite results in the file's terms. A class that it lacks has no id, and is left out."""
-        counts = self.labels.class_counts()
-        ids = {
-            self.places[n]: labels.category_ids[n]
-            for n in sorted(self.places, key=counts.__getitem__)
-        }
+        counts, places = self.labels.class_counts(), self.class_map.places
+        ids = {places[n]: labels.category_ids[n] for n in sorted(places, key=counts.__getitem__)}
         records = [record for record in load(path) if record["category_id"] in ids]
         for record in records:
             image = labels.images[record["image_id"]]

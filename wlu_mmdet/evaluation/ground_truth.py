@@ -9,16 +9,20 @@ from typing import Any
 
 from mmengine.fileio import get_local_path
 
-from ..data.formats import read_labels
+from ..data.discovery import read_labels
 from ..data.inspection import inspect_images
 from ..data.labels import LabelError, LabelledImage, Labels
 
 
 def load_ground_truth(
-    ann_file: str, split: str | None, img_dir: str | None, backend_args: dict | None
+    ann_file: str,
+    split: str | None,
+    img_dir: str | None,
+    voc_origin: int | None,
+    backend_args: dict | None,
 ) -> Labels:
     with get_local_path(ann_file, backend_args=backend_args) as local:
-        return read_labels(Path(local), split, Path(img_dir) if img_dir else None)
+        return read_labels(Path(local), split, Path(img_dir) if img_dir else None, voc_origin)
 
 
 def labels_of_samples(labels: Labels, samples: Sequence[tuple[Any, str | None]]) -> Labels:
@@ -29,11 +33,14 @@ def labels_of_samples(labels: Labels, samples: Sequence[tuple[Any, str | None]])
     by_id = {str(image.id): image for image in labels.images}
     by_name = defaultdict(list)
     for image in labels.images:
-        by_name[Path(image.name).name].append(image)
+        by_name[Path(image.name).stem.casefold()].append(image)
 
     def find(image_id: Any, path: str | None) -> LabelledImage:
         numbered = by_id.get(str(image_id))
-        named = by_name.get(Path(path).name, []) if path else [numbered] if numbered else []
+        named = [numbered] if numbered else []
+        if path:
+            named = by_name.get(Path(path).stem.casefold(), [])
+            named = [i for i in named if i.name.endswith(Path(path).name)] or named
         if len(named) > 1:
             named = [i for i in named if i is numbered] or [
                 i for i in named if f"/{path}".endswith(f"/{i.name}")

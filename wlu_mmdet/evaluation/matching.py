@@ -15,7 +15,7 @@ Table = dict[str, np.ndarray]
 
 COCO_IOUS = tuple(np.linspace(0.5, 0.95, 10))
 AREAS = dict(all=(0, 1e10), small=(0, 32**2), medium=(32**2, 96**2), large=(96**2, 1e10))
-_MAX_DETECTIONS = 100  # of one class in one image; COCO ignores the rest
+COCO_LIMIT = 100  # detections of one class in one image; COCO ignores the rest
 
 
 @dataclass
@@ -59,6 +59,12 @@ def objects_table(images: Sequence[Sequence[Mapping[str, Any]]]) -> Table:
     )
 
 
+def detection_limit(objects: Table) -> int:
+    """How many detections of a class count in an image: COCO's 100, unless more objects do."""
+    most = int(_ranks(_groups(objects)[~objects["crowd"]]).max(initial=0)) + 1
+    return COCO_LIMIT if most <= COCO_LIMIT else max(1000, 2 * most)
+
+
 def match(
     detections: Table, objects: Table, ious: Sequence[float] = COCO_IOUS, area: str = "all"
 ) -> Matches:
@@ -68,7 +74,7 @@ def match(
     scores go by image and then by row.
     """
     detections = rows_of(detections, np.lexsort((detections["images"], -detections["scores"])))
-    detections = rows_of(detections, _ranks(_groups(detections)) < _MAX_DETECTIONS)
+    detections = rows_of(detections, _ranks(_groups(detections)) < detection_limit(objects))
     low, high = AREAS[area]
     counted = ~objects["crowd"] & (objects["areas"] >= low) & (objects["areas"] <= high)
 

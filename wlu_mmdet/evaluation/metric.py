@@ -27,9 +27,8 @@ class UncertaintyMetric(BaseMetric):
     """AP90, true and false positives, how well uncertainty ranks errors, and coverage.
 
     Args:
-        ann_file: With ``split`` and ``img_dir``, as for ``WLUCocoMetric``.
-            Without it, the objects are those that the
-            pipeline loads, which must be in pixels of the original image.
+        ann_file: With ``split`` and the arguments after it, as for ``WLUCocoMetric``. Without it,
+            the objects are those that the pipeline loads, in pixels of the original image.
         score_thr: The fixed score at which positives are counted.
         recalls: The recall at which false positives are counted, at IoU 0.5, 0.75 and 0.9.
         plot: A picture file for the reliability plot of a calibrated model.
@@ -46,14 +45,20 @@ class UncertaintyMetric(BaseMetric):
         split: str | None = None,
         img_dir: str | None = None,
         backend_args: dict | None = None,
+        voc_origin: int | None = None,
+        ignore_classes: Sequence[str] = (),
+        omit_classes: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if len(recalls) != len(IOUS):
             raise ValueError(f"recalls needs one value for each IoU of {IOUS}.")
         self.labels = (
-            load_ground_truth(ann_file, split, img_dir, backend_args) if ann_file else None
+            load_ground_truth(ann_file, split, img_dir, voc_origin, backend_args)
+            if ann_file
+            else None
         )
+        self.left_out = (ignore_classes, omit_classes)
         self.score_thr, self.recalls, self.plot = score_thr, np.array(recalls), plot
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
@@ -69,8 +74,8 @@ class UncertaintyMetric(BaseMetric):
         names, found, instances, promises = zip(*results, strict=True)
         if self.labels:
             labels = labels_of_samples(self.labels, names)
-            places = match_classes(self.labels, self.dataset_meta["classes"])
-            instances = tuple(instances_of(image, places) for image in labels.images)
+            class_map = match_classes(self.labels, self.dataset_meta["classes"], *self.left_out)
+            instances = tuple(instances_of(image, class_map) for image in labels.images)
         matches = match(stacked(found), objects_table(instances), IOUS)
 
         metrics = {"AP90": average_precision(matches)[2]}

@@ -1,19 +1,32 @@
 """COCO JSON, as tools really write it."""
 
+import difflib
 import json
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..labels import Box, LabelError, LabelledImage, Labels, checked_box
+from ..labels import Box, LabelError, LabelledImage, Labels, checked_box, upright
+from .reading import read_bytes
 
+_SECTIONS = ("categories", "images", "annotations")
+_KNOWN_KEYS = (*_SECTIONS, "id", "image_id", "category_id", "area", "licenses", "segmentation")
 _FLAGS = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True, None: False}
 
 
+def keys_in(file: Path) -> set[str]:
+    """Return those of COCO's three lists and ``bbox`` that a file names, without parsing it."""
+    data = read_bytes(file)
+    text = data.decode(json.detect_encoding(data), "replace")
+    return {key for key in (*_SECTIONS, "bbox") if f'"{key}"' in text}
+
+
 def read(file: Path) -> Labels:
+    data = read_bytes(file)
     try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise LabelError(file, "", f"it is not JSON in UTF-8 ({error}).") from None
     if isinstance(content, dict) and "shapes" in content:
         raise LabelError(file, "", "it is in labelme's own format. Export COCO or VOC from it.")
@@ -22,11 +35,15 @@ def read(file: Path) -> Labels:
     images: dict[str, LabelledImage] = {}
     names: dict[str, str] = {}
     used: Counter[str] = Counter()
-    for section in ("categories", "images", "annotations"):
-        default: list | None = [] if section == "annotations" else None
-        records = content.get(section, default) if isinstance(content, dict) else None
+    del data
+    for section in _SECTIONS:
+        records = content.get(section) if isinstance(content, dict) else None
+        hint = _near_miss(section, content)
+        if section == "annotations" and section not in content and not hint:
+            continue
         if not isinstance(records, list):
-            raise LabelError(file, "", f"it has no list of {section}, so it is not COCO labels.")
+            cause = hint or ", so it is not COCO labels."
+            raise LabelError(file, "", f"it has no list of {section}{cause}")
         for index, record in enumerate(records):
             where = f"{section}[{index}]"
             try:
@@ -41,7 +58,8 @@ def read(file: Path) -> Labels:
             except LabelError:
                 raise
             except KeyError as error:
-                raise LabelError(file, where, f"it lacks {error}.") from None
+                hint = _near_miss(error.args[0], record) or "."
+                raise LabelError(file, where, f"it lacks {error}{hint}") from None
             except (AttributeError, TypeError, ValueError, OverflowError) as error:
                 raise LabelError(file, where, str(error)) from None
 
@@ -51,6 +69,15 @@ def read(file: Path) -> Labels:
         labels.category_ids[str(record["name"])] = record["id"]
     labels.images = list(images.values())
     return labels
+
+
+def _near_miss(key: str, record: Any) -> str:
+    """End a sentence on a missing key with the key that the record has in its place, if any."""
+    if not isinstance(record, dict) or key in record:
+        return ""
+    others = {other.lower(): other for other in record if other not in _KNOWN_KEYS}
+    close = difflib.get_close_matches(key, others, n=1)
+    return f", but has {others[close[0]]!r}. Rename that to {key!r}." if close else ""
 
 
 def _key(value: Any) -> str:
@@ -86,23 +113,9 @@ def _add_box(
     area = float(record.get("area") or 0)
     if not area > 0:
         labels.notes["areas that were missing or zero, taken from the box"] += 1
-    image.boxes.append(Box(x, y, width, height, names[category], crowd, area if area > 0 else None))
+    box = Box(x, y, width, height, names[category], crowd, area if 0 < area < math.inf else None)
+    if isinstance(attributes := record.get("attributes"), dict) and attributes.get("rotation"):
+        box = upright(box, attributes["rotation"], labels.source, where)
+        labels.notes["boxes with a rotation, read as the upright box around them"] += 1
+    image.boxes.append(box)
     return category
-
-
-def find_images(labels: Labels) -> Path:
-    """Look for the image folder where COCO, CVAT, Roboflow and labelme put it."""
-    here, split = labels.source.parent, labels.source.stem.removeprefix("instances_")
-    places = (split, f"images/{split}", "", "images", "JPEGImages")
-    folders = [base / place for base in (here, here.parent) for place in places]
-
-    def found(folder: Path) -> int:
-        return sum((folder / image.name).is_file() for image in labels.images[:50])
-
-    if labels.images and not found(best := max(folders, key=found)):
-        raise LabelError(
-            labels.source,
-            labels.images[0].name,
-            "no folder near the labels holds it. Give --images.",
-        )
-    return best if labels.images else here

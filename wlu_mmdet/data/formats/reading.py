@@ -1,25 +1,42 @@
 """Find and read the files of a dataset."""
 
-from collections.abc import Container
+import os
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from ..labels import LabelError
 
+MAX_BYTES = 2 * 10**9  # of one file: four times COCO's train2017, and about 12 GB once parsed
 
-def files_in(folder: Path, suffixes: Container[str]) -> list[Path]:
-    """List the files below ``folder`` with these suffixes in any case, but no hidden ones."""
-    return [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in suffixes
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-        and not file.is_dir()
-    ]
+
+def files_in(folder: Path, suffixes: Container[str] | None = None) -> list[Path]:
+    """List in order the files below ``folder`` with these suffixes in any case, but no hidden ones.
+
+    Links to folders are followed, unless they lead back up.
+    """
+    files = _walk(folder, ())
+    return [file for file in files if suffixes is None or file.suffix.lower() in suffixes]
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    real = Path(os.path.realpath(folder))
+    if any(path.is_relative_to(real) for path in above):
+        return
+    _, folders, files = next(os.walk(folder), ("", [], []))
+    for name, is_folder in sorted([(n, True) for n in folders] + [(n, False) for n in files]):
+        if not name.startswith("."):
+            yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
+
+
+def read_bytes(file: Path) -> bytes:
+    if (size := file.stat().st_size) > MAX_BYTES:
+        raise LabelError(file, "", f"it has {size / 1e9:.1f} GB, and the limit is 2. Split it.")
+    return file.read_bytes()
 
 
 def read_lines(file: Path) -> list[str]:
     """Return a UTF-8 file's lines, without the spaces around them."""
     try:
-        return [line.strip() for line in file.read_text("utf-8-sig").splitlines()]
+        return [line.strip() for line in read_bytes(file).decode("utf-8-sig").splitlines()]
     except UnicodeDecodeError:
         raise LabelError(file, "", "it is not UTF-8 text. Save it as UTF-8.") from None

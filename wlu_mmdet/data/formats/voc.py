@@ -1,52 +1,55 @@
-"""Pascal VOC: a folder of XML files, or a list in ``ImageSets/Main`` that names some of them."""
+"""Pascal VOC: one XML file for each image."""
 
-from collections import defaultdict
+import contextlib
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ..images import IMAGE_SUFFIXES
-from ..labels import Box, LabelError, LabelledImage, Labels, checked_box
-from .reading import files_in, read_lines
+from ..labels import Box, LabelError, checked_box, upright
+from .reading import read_bytes
+
+_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
 
 
-def recognises(source: Path) -> bool:
-    return bool(files_in(source, {".xml"})) if source.is_dir() else "ImageSets" in source.parts[-3:]
+def read(file: Path, origin: int) -> tuple[tuple[int, int] | None, list[Box]]:
+    """Return the image's size, if it is given, and its boxes. Corners count from ``origin``."""
+    root = _parse(file)
+    items = enumerate(root.findall("object"), 1)
+    return _size(root, file), [_box(item, origin, file, f"object {i}") for i, item in items]
 
 
-def read(source: Path, folder: Path | None) -> Labels:
-    if source.is_dir():
-        base = source / "Annotations" if (source / "Annotations").is_dir() else source
-        files = files_in(base, {".xml"})
-    else:
-        base = source.parents[2 if source.parent.name == "Main" else 1] / "Annotations"
-        files = [base / f"{name}.xml" for name in dict.fromkeys(filter(None, read_lines(source)))]
-    if folder is None:
-        places = (base, base.parent / "JPEGImages", base.parent / "images")
-        folder = next((place for place in places if files_in(place, IMAGE_SUFFIXES)), base)
-    by_stem = defaultdict(list)
-    for image in files_in(folder, IMAGE_SUFFIXES):
-        by_stem[image.relative_to(folder).with_suffix("")].append(image.relative_to(folder))
+def image_name(file: Path) -> str:
+    return _parse(file).findtext("filename", "").strip()
 
-    labels = Labels(source, [], {}, folder)
-    for number, file in enumerate(files, 1):
-        try:
-            root = ElementTree.parse(file).getroot()
-        except (OSError, ElementTree.ParseError, ValueError, LookupError) as error:
-            raise LabelError(file, "", f"it cannot be read as XML ({error}).") from None
-        if root.tag != "annotation":
-            raise LabelError(file, "", f"it is not Pascal VOC: its root is <{root.tag}>.")
-        # Files get renamed while <filename> stays, so the XML file's own name comes first.
-        written = Path(root.findtext("filename", "").strip().replace("\\", "/"))
-        options = by_stem.get(file.relative_to(base).with_suffix(""), [])
-        options = [path for path in options if path.name == written.name] or options or [written]
-        if len(options) > 1 or not options[0].name:
-            raise LabelError(file, "", f"it needs one image of its name in {folder}.")
-        boxes = [
-            _box(item, file, f"object {i}") for i, item in enumerate(root.findall("object"), 1)
-        ]
-        labels.images.append(LabelledImage(number, options[0].as_posix(), _size(root, file), boxes))
-    labels.category_ids = {name: i for i, name in enumerate(sorted(labels.class_counts()), 1)}
-    return labels
+
+def find_origin(files: Iterable[Path]) -> tuple[int, str]:
+    """Decide whether a dataset's corners count from 0 or from 1, and give the reason."""
+    total = fractions = 0
+    for file in files:
+        with contextlib.suppress(ValueError, OSError):  # reading the file will name the fault
+            for item in _parse(file).findall("object"):
+                texts = _corners(item)
+                if min(map(float, texts)) < 1:
+                    return 0, f"{file} has a corner below 1"
+                total += 1
+                fractions += any("." in text for text in texts)
+    if fractions > total / 2:
+        return 0, "they have decimal points, as CVAT and labelme write them"
+    return 1, "none is 0"
+
+
+def _parse(file: Path) -> ElementTree.Element:
+    data = read_bytes(file).lstrip()
+    try:
+        # The XML parser itself knows no multi-byte encodings but Unicode's.
+        declared = _DECLARED_ENCODING.match(data)
+        root = ElementTree.fromstring(data.decode(declared[1].decode()) if declared else data)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise LabelError(file, "", f"it cannot be read as XML ({error}).") from None
+    if root.tag != "annotation":
+        raise LabelError(file, "", f"it is not Pascal VOC: its root is <{root.tag}>.")
+    return root
 
 
 def _size(root: ElementTree.Element, file: Path) -> tuple[int, int] | None:
@@ -59,19 +62,22 @@ def _size(root: ElementTree.Element, file: Path) -> tuple[int, int] | None:
     return (width, height) if width > 0 and height > 0 else None
 
 
-def _box(item: ElementTree.Element, file: Path, record: str) -> Box:
-    name = item.findtext("name", "").strip()
-    texts = [item.findtext(f"bndbox/{key}", "").strip() for key in ("xmin", "ymin", "xmax", "ymax")]
+def _corners(item: ElementTree.Element) -> list[str]:
+    box = item.find("bndbox")
+    keys = ("xmin", "ymin", "xmax", "ymax")
+    return ["" if box is None else box.findtext(key, "").strip() for key in keys]
+
+
+def _box(item: ElementTree.Element, origin: int, file: Path, record: str) -> Box:
     try:
-        corners = [float(text) for text in texts]
+        x1, y1, x2, y2 = (float(text) - origin for text in _corners(item))
     except ValueError:
-        raise LabelError(file, record, f"its <bndbox> has {texts}, not four numbers.") from None
-    if not name:
+        cause = f"its <bndbox> has {_corners(item)}, not four numbers."
+        raise LabelError(file, record, cause) from None
+    if not (name := item.findtext("name", "").strip()):
         raise LabelError(file, record, "it has no <name>.")
-    # VOC counts whole pixels from 1. CVAT and labelme write fractions, and count from 0.
-    if not any("." in text for text in texts):
-        corners = [value - 1 if value >= 1 else value for value in corners]
-    x1, y1, x2, y2 = corners
     x, y, width, height = checked_box([x1, y1, x2 - x1, y2 - y1], file, record)
     difficult = item.findtext("difficult", "").strip().lower() in ("1", "true")
-    return Box(x, y, width, height, name, difficult)
+    attributes = {each.findtext("name"): each.findtext("value") for each in item.iter("attribute")}
+    box = Box(x, y, width, height, name, difficult)
+    return upright(box, attributes.get("rotation"), file, record)

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -12,15 +13,15 @@ from mmengine.config import Config
 from mmengine.device import get_device
 
 from ...compat.devices import usable_device
-from ...data.formats import yolo
-from ...data.labels import LabelError, match_classes, name_key
+from ...data.discovery import find_splits
+from ...data.labels import LabelError, name_key
 from ...files import require_free, write_text
 from ...report.tables import Table
 from ..common.configs import config_text, load_config, python_literal
+from .classes import Classes, choose_classes
 from .pace import seconds_per_step, validation_steps
 from .recipe import Recipe, choose_recipe, relative_sizes
-from .sources import find_splits
-from .splits import DEEP, Split, cut_splits, open_split
+from .splits import DEEP, Part, check_images, cut_splits
 from .start import Start
 
 
@@ -33,6 +34,8 @@ def init(
     overwrite: bool = False,
     start: Start | None = None,
     minutes: float | None = None,
+    classes: Sequence[str] = (),
+    ignore: Sequence[str] = (),
 ) -> str:
     """Write a config to ``out``, and return a report of what was found.
 
@@ -40,6 +43,8 @@ def init(
         train: Labels, or a dataset's folder or ``data.yaml``, in which the splits are found.
         start: A detector to fine-tune.
         minutes: How long the training should take here.
+        classes: The classes to learn, in this order. By default, all.
+        ignore: Classes whose boxes count neither way.
     """
     if out.suffix != ".py":
         raise ValueError(f"--out must be a .py file, not {out}.")
@@ -53,85 +58,89 @@ def init(
         if minutes:
             raise
         here = None
-    sources = find_splits(train)
-    if val:
-        found = find_splits(val)
-        sources["val"] = found.get("val", found["train"])
-    notes = []
-    if (test := sources.get("test")) and test.split and not yolo.has_split(test.path, test.split):
-        del sources["test"]  # Roboflow names one even if it exports none
-        notes.append(f"{test.path}: its `{test.split}` does not exist, and is left out.")
-    splits: dict[str, Split] = {
-        name: open_split(sources[name], images)
-        for name in ("train", "val", "test")
-        if name in sources
-    }
+    found, notes = find_splits(train, val, images)
+    if "train" not in found:
+        if len(found) > 1:
+            raise LabelError(
+                train, "", " ".join(["it has no training split. Give --train.", *notes])
+            )
+        name, only = found.popitem()
+        found["train"] = only
+        notes.append(f"`{name}` is the only split, so it is trained on.")
+    splits = {name: check_images(split) for name, split in found.items()}
     notes += [
-        f"{s.source.path}: {n} {note}."
-        for s in splits.values()
-        for note, n in s.labels.notes.items()
+        f"{split.labels.source}, `{name}`: {count:,} {note}."
+        for name, split in splits.items()
+        for note, count in split.labels.notes.items()
     ]
-    classes = _classes(splits, notes)
+    chosen = choose_classes(splits, classes, ignore, notes)
     cut_splits(splits, notes)
 
-    if not relative_sizes(splits["train"].images):
-        raise LabelError(sources["train"].path, "", "it has no boxes to train on.")
-    recipe = choose_recipe(splits["train"].images, kind != "cpu", pretrained=bool(start))
+    training = chosen.only_learnt(splits["train"].images)
+    if not relative_sizes(training):
+        raise LabelError(splits["train"].labels.source, "", "it has no boxes to train on.")
+    recipe = choose_recipe(training, kind != "cpu", pretrained=bool(start))
+    limits = _limits(splits, chosen, notes)
     pace = f"There is no {kind} device here, so the time that it takes was not measured."
     if here:
         with tempfile.TemporaryDirectory() as folder:
-            write_text(draft := Path(folder, "draft.py"), _config(recipe, splits, classes, start))
+            write_text(
+                draft := Path(folder, "draft.py"), _config(recipe, splits, chosen, limits, start)
+            )
             seconds = seconds_per_step(load_config(draft), splits["train"], here)
         extra = validation_steps(len(splits["val"].images), recipe.batch_size)
         if minutes:
             recipe.iterations = max(int(60 * minutes / seconds - extra), 20)
         estimate = seconds * (recipe.iterations + extra) / 60
         pace = f"That takes about {estimate:,.1f} minutes on this {kind}; --minutes sets another."
-    report = _report(splits, classes, recipe, notes, start)
-    write_text(out, _config(recipe, splits, classes, start))
+    report = _report(splits, chosen.learnt, recipe, notes, start)
+    write_text(out, _config(recipe, splits, chosen, limits, start))
     return f"{report}\n{pace}"
 
 
+def _limits(splits: dict[str, Part], classes: Classes, notes: list[str]) -> dict[str, int]:
+    """Return the ``test_cfg`` that dense images need, with room for some false detections."""
+    images = (image for split in splits.values() for image in classes.only_learnt(split.images))
+    most = max(sum(not box.crowd for box in image.boxes) for image in images)
+    limit = 100 * math.ceil(1.5 * most / 100)
+    if limit <= 100:
+        return {}
+    notes.append(f"An image has {most:,} objects, so `max_per_img` is {limit:,}.")
+    return dict(nms_pre=10 * limit, max_per_img=limit)
+
+
 def _config(
-    recipe: Recipe, splits: dict[str, Split], classes: tuple[str, ...], start: Start | None
+    recipe: Recipe,
+    splits: dict[str, Part],
+    classes: Classes,
+    limits: dict[str, int],
+    start: Start | None,
 ) -> str:
     deep = any(split.labels.notes[DEEP] for split in splits.values())
-    model = start and Config(dict(model=dict(start.model(len(classes)), _delete_=True)))
+    model = start and Config(dict(model=dict(start.model(len(classes.learnt)), _delete_=True)))
+    if model:
+        test_cfg = model.model.test_cfg
+        # A limit that is missing or negative is none.
+        test_cfg.update(
+            {k: limit for k, limit in limits.items() if 0 <= test_cfg.get(k, -1) < limit}
+        )
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True)
     templates.filters["py"] = python_literal
     text = templates.get_template("config.py.jinja").render(
         recipe=recipe,
         start=start,
         model=model and config_text(model),
-        classes=classes,
-        data={name: split.settings() for name, split in splits.items()},
+        classes=classes.learnt,
+        left_out=classes.settings(),
+        limits=limits,
+        data={name: split.dataset() for name, split in splits.items()},
         loader="LoadImageAnyDepth" if deep else "LoadImageFromFile",
     )
     return text.rstrip() + "\n"
 
 
-def _classes(splits: dict[str, Split], notes: list[str]) -> tuple[str, ...]:
-    """List the classes that have training boxes, in the file's order, with spellings merged."""
-    labels = splits["train"].labels
-    counts, spellings = labels.class_counts(), dict[str, str]()
-    for name in labels.category_ids:
-        if not counts[name]:
-            notes.append(f"Class {name!r} has no training boxes, and is left out.")
-        elif (kept := spellings.setdefault(name_key(name), name.strip())) != name:
-            notes.append(f"Class {name!r} is read as {kept!r}.")
-    classes = tuple(spellings.values())
-    for split in splits.values():
-        for name in sorted(
-            split.labels.class_counts().keys() - match_classes(split.labels, classes).keys()
-        ):
-            notes.append(
-                f"{split.source.path}: its boxes of {name!r} are left out: no training box is."
-            )
-    return classes
-
-
 def _report(
-    splits: dict[str, Split],
+    splits: dict[str, Part],
     classes: tuple[str, ...],
     recipe: Recipe,
     notes: list[str],
@@ -141,7 +150,7 @@ def _report(
     counts = [Counter(name_key(b.name) for i in part for b in i.boxes) for part in images.values()]
     sizes: dict[str, list[float]] = {name_key(name): [] for name in classes}
     for name, values in relative_sizes(images["train"]).items():
-        sizes[name_key(name)] += values
+        sizes.setdefault(name_key(name), []).extend(values)
     rows = [["Images", *(f"{len(part):,}" for part in images.values()), ""]]
     for name in classes:
         sides = np.percentile(sizes[name_key(name)] or [0], [5, 50, 95]) * recipe.size

@@ -12,16 +12,17 @@ from mmengine.optim import build_optim_wrapper
 from ...data.dataset import instances_of
 from ...data.labels import match_classes
 from ..common.timing import median_seconds
-from .splits import Split
+from .splits import Part
 
 _FORWARD_SHARE = 0.4  # of a training step, for an image that is only validated
 
 
-def seconds_per_step(cfg: Config, train: Split, device: torch.device) -> float:
+def seconds_per_step(cfg: Config, train: Part, device: torch.device) -> float:
     """Time a few real steps, the loading of their images included, on random weights."""
     loader = cfg.train_dataloader
     pipeline, images = Compose(loader.dataset.pipeline), itertools.cycle(train.images)
-    places = match_classes(train.labels, cfg.classes)
+    left_out = (loader.dataset.get(key, ()) for key in ("ignore_classes", "omit_classes"))
+    class_map = match_classes(train.labels, cfg.classes, *left_out)
     model = revert_sync_batchnorm(MODELS.build(cfg.model)).to(device)
     if cfg.get("channels_last"):
         model = model.to(memory_format=torch.channels_last)
@@ -30,7 +31,9 @@ def seconds_per_step(cfg: Config, train: Split, device: torch.device) -> float:
 
     def load() -> None:
         samples = (
-            pipeline(dict(img_path=str(train.folder / i.name), instances=instances_of(i, places)))
+            pipeline(
+                dict(img_path=str(train.folder / i.name), instances=instances_of(i, class_map))
+            )
             for i in images
         )
         batch[:] = itertools.islice(filter(None, samples), loader.batch_size)

@@ -1,0 +1,111 @@
+"""List the files of the dataset that a path belongs to."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..formats.reading import files_in
+from ..images import IMAGE_SUFFIXES
+from .words import is_role, is_split
+
+# Files that are plainly neither images nor labels, and need no word when they are not read.
+_QUIET = {"", ".cache", ".cfg", ".data", ".labels", ".log", ".md", ".names", ".pth", ".py", ".yaml"}
+
+
+def absolute(path: Path) -> Path:
+    """Make a path absolute without following its links, whose own names may say a split."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_below(path: Path, folder: Path) -> bool:
+    """``Path.is_relative_to``, at a tenth of its cost."""
+    return path.parts[: len(folder.parts)] == folder.parts
+
+
+def root_of(folder: Path) -> Path:
+    """Climb out of folders such as ``labels/train``, to the dataset that they are part of."""
+    while is_role(folder.name) or is_split(folder.name):
+        folder = folder.parent
+    return folder
+
+
+class Listing:
+    """The files below ``source``, or beside it, and the other parts of its dataset.
+
+    Args:
+        folder: Where the images are, if not among those files.
+    """
+
+    def __init__(self, source: Path, folder: Path | None = None) -> None:
+        start = source if source.is_dir() else source.parent
+        self.root, self.folder = root_of(start), folder if folder and folder.is_dir() else None
+        self.files: dict[Path, None] = {}
+        self._trees: set[Path] = set()
+        self._roots: set[Path] = set()
+        self.add(start)
+        if self.folder:
+            self._add_tree(self.folder)
+        elif not any(map(is_image, self.files)):
+            self._add_tree(self.root)
+            if self.root == start:
+                self._add_parts(start.parent)
+
+    def add(self, folder: Path) -> None:
+        """Take in a folder, such as one that a list names, with the other parts of its dataset."""
+        self._add_tree(folder)
+        if (root := root_of(folder)) != folder:
+            self._add_parts(root)
+        # Such as `labels/day` for `images/day`.
+        if role := next((parent for parent in root.parents if is_role(parent.name)), None):
+            for other in sorted(role.parent.glob("*")):
+                if is_role(other.name):
+                    self._add_tree(other / root.relative_to(role))
+
+    def _add_parts(self, root: Path) -> None:
+        if root not in self._roots:
+            self._roots.add(root)
+            for part in sorted(root.glob("[!.]*")):
+                if part.is_file():
+                    self.files[part] = None
+                elif is_role(part.name) or is_split(part.name):
+                    self._add_tree(part)
+
+    def _add_tree(self, folder: Path) -> None:
+        if self._trees.isdisjoint([folder, *folder.parents]):
+            self._trees.add(folder)
+            self.files.update(dict.fromkeys(files_in(folder)))
+
+    def with_suffix(self, *suffixes: str) -> list[Path]:
+        return [file for file in self.files if file.suffix.lower() in suffixes]
+
+    def images(self) -> list[Path]:
+        return [file for file in self.files if is_image(file)]
+
+
+def account_for(files: Iterable[Path], reasons: Mapping[Path, str]) -> list[str]:
+    """Say why each of these files is in no split, in one line for each reason."""
+    groups = defaultdict(list)
+    for file in files:
+        suffix = file.suffix.lower()
+        if file in reasons:
+            groups[reasons[file]].append(file)
+        elif is_image(file):
+            groups["images that no split's labels or lists name"].append(file)
+        elif suffix in (".json", ".txt", ".xml"):
+            if not file.name.upper().startswith(("README", "LICENSE")):
+                groups[f"{suffix} files that are not the labels of a split"].append(file)
+        elif suffix not in _QUIET:
+            groups[f"{suffix} files, a format that is not read"].append(file)
+    return [
+        f"Left out: {len(group):,} {reason}: {some(group)}." for reason, group in groups.items()
+    ]
+
+
+def some(items: Iterable[object], count: int = 3) -> str:
+    names = list(map(str, items))
+    return ", ".join(names[:count]) + (", ..." if len(names) > count else "")

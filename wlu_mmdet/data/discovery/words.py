@@ -1,0 +1,50 @@
+"""What the names of files and folders say."""
+
+import functools
+import re
+from collections.abc import Iterable
+
+SPLITS = dict(
+    train="train",
+    training="train",
+    trainval="train",
+    val="val",
+    valid="val",
+    validation="val",
+    test="test",
+    testing="test",
+)
+_ROLE = re.compile(r"(jpeg|png)?images?|imgs?|labels?|annotations?|anns?|xmls?|imagesets|main")
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+@functools.lru_cache(4096)
+def is_role(name: str) -> bool:
+    """Whether a folder is named for the kind of file that it holds, as ``JPEGImages`` is."""
+    return bool(_ROLE.fullmatch(name.lower()))
+
+
+def is_split(name: str) -> bool:
+    """Whether a name says a split and nothing else, as ``val2017`` does."""
+    return "".join(words(name)) in SPLITS
+
+
+def split_of(names: Iterable[str]) -> str | None:
+    """Return the split that the parts of a path name. The plainest part wins, then the last.
+
+    >>> split_of(["train", "test_tubes"]), split_of(["instances_val2017"]), split_of(["train_test"])
+    ('train', 'val', None)
+    """
+    return _split_of(tuple(names))
+
+
+@functools.lru_cache(4096)
+def _split_of(names: tuple[str, ...]) -> str | None:
+    for name in sorted(reversed(names), key=lambda name: not is_split(name)):
+        said = ["".join(words(name))] if is_split(name) else words(name)
+        if len(splits := {SPLITS[word] for word in said if word in SPLITS}) == 1:
+            return splits.pop()
+    return None
