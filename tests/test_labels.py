@@ -76,6 +76,8 @@ def test_classes_are_matched_by_name(classes, folder):
         (lambda c: c["images"].append(dict(id=2, file_name="b.jpg")), "b.jpg does not exist"),
         (first("images", file_name="labels.json"), "is not an image"),
         (first("categories", name="cats"), "'cats': the config lacks it, but has 'cat'"),
+        (first("categories", name=None), "its category, 5, has no name"),
+        (first("images", width="n/a"), "width and height, .* are not numbers"),
         (each("categories", name="cow"), "none of its classes"),
         (lambda c: c.pop("categories"), "no list of categories"),
         (

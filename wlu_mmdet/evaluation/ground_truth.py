@@ -37,6 +37,8 @@ def labels_of_samples(labels: Labels, samples: Sequence[tuple[Any, str | None]])
 
     def find(image_id: Any, path: str | None) -> LabelledImage:
         numbered = by_id.get(str(image_id))
+        if numbered and f"/{path}".endswith(f"/{numbered.name}"):
+            return copy.copy(numbered)
         named = [numbered] if numbered else []
         if path:
             named = by_name.get(Path(path).stem.casefold(), [])

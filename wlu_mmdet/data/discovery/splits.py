@@ -71,7 +71,7 @@ def find_splits(
         origin, remark = decide_origin(voc)
         search.notes.append(remark)
     names = [name for name in ("train", "val", "test") if name in found]
-    splits = {name: _open(found[name], origin, search) for name in names}
+    splits: dict[str, Split] = {name: _open(found[name], origin, search) for name in names}
     for name in names[1:]:
         if not splits[name].labels.class_counts():
             search.notes.append(f"The `{name}` split has no boxes, and is left out.")

@@ -52,7 +52,7 @@ def read(file: Path) -> Labels:
                 elif (key := _key(record["id"])) in (names if section == "categories" else images):
                     raise ValueError(f"its id {record['id']!r} is repeated.")
                 elif section == "categories":
-                    names[key] = str(record["name"])
+                    names[key] = _name(record)
                 else:
                     images[key] = _image(record)
             except LabelError:
@@ -66,7 +66,7 @@ def read(file: Path) -> Labels:
     # Of categories with one name, such as Roboflow's unused first one, the most used gives the id.
     labels.category_ids = dict.fromkeys(names.values())
     for record in sorted(content["categories"], key=lambda record: used[_key(record["id"])]):
-        labels.category_ids[str(record["name"])] = record["id"]
+        labels.category_ids[_name(record)] = record["id"]
     labels.images = list(images.values())
     return labels
 
@@ -85,8 +85,16 @@ def _key(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
+def _name(category: dict) -> str:
+    return "" if category["name"] is None else str(category["name"])
+
+
 def _image(record: dict) -> LabelledImage:
-    width, height = (int(float(record.get(key) or 0)) for key in ("width", "height"))
+    given = [record.get(key) or 0 for key in ("width", "height")]
+    try:
+        width, height = (int(float(value)) for value in given)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"its width and height, {given}, are not numbers.") from None
     size = (width, height) if width > 0 and height > 0 else None
     return LabelledImage(record["id"], record["file_name"].replace("\\", "/"), size)
 
@@ -103,6 +111,8 @@ def _add_box(
     if image is None or category not in names:
         key = "image_id" if image is None else "category_id"
         raise ValueError(f"nothing defines its {key}, {record[key]!r}.")
+    if not names[category].strip():
+        raise ValueError(f"its category, {category}, has no name.")
     crowd = False
     for key in ("iscrowd", "ignore"):
         value = record.get(key)
