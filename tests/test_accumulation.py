@@ -8,7 +8,8 @@ from helpers import ROOT, load_config, recorded_training, run, scene_options
 
 from wlu_mmdet import WLURunner
 from wlu_mmdet.compat.checkpoints import load_file
-from wlu_mmdet.workflows.common.configs import config_text, copy_config
+from wlu_mmdet.settings.files import copy_config
+from wlu_mmdet.settings.text import config_text
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ from helpers import scene_options
 from mmdet.models import YOLOV3Head
 from mmengine.structures import InstanceData
 
-from wlu_mmdet import WLURunner
+from wlu_mmdet import Predictor, WLURunner
+from wlu_mmdet.export import export
 from wlu_mmdet.models import DarknetNetwork
 from wlu_mmdet.models.yolo.decode import yolo_candidates
 from wlu_mmdet.models.yolo.loss import yolo_losses
-from wlu_mmdet.workflows.common.configs import copy_config, load_config
-from wlu_mmdet.workflows.export import export
+from wlu_mmdet.postprocess import PostProcessor
+from wlu_mmdet.settings.files import copy_config, load_config
 from wlu_mmdet.workflows.import_darknet import import_darknet
-from wlu_mmdet.workflows.predict import Predictor
 
 needs_opencv_4 = pytest.mark.skipif(
     not hasattr(cv2.dnn, "readNetFromDarknet"), reason="OpenCV 5 cannot read Darknet files"
@@ -65,9 +65,9 @@ def test_boxes_agree_with_opencv(name, tmp_path):
     model, maps, net = with_opencv(write_model(name, tmp_path), tmp_path, (HEIGHT, WIDTH))
     levels = net.forward(net.getUnconnectedOutLayersNames())
     centres, sizes = np.split(np.vstack(levels)[:, :4] * ([WIDTH, HEIGHT] * 2), 2, axis=1)
-    found = yolo_candidates(model.bbox_head, maps, None, {})
+    found = yolo_candidates(model.bbox_head, maps, None, PostProcessor({}))
     expected = np.hstack([centres - sizes / 2, centres + sizes / 2])
-    np.testing.assert_allclose(found["bboxes"][::2], expected, atol=0.01, rtol=1e-4)
+    np.testing.assert_allclose(found.bboxes[::2], expected, atol=0.01, rtol=1e-4)
 
 
 @needs_opencv_4
@@ -89,7 +89,7 @@ def test_a_stored_config_without_an_epsilon_keeps_its_own():
 def test_the_stock_head_decodes_alike_through_the_coder(tmp_path):
     head = imported(write_model("scaled", tmp_path), tmp_path).bbox_head
     maps = [torch.randn(1, 14, 2, 2), torch.randn(1, 14, 4, 4)]
-    ours = yolo_candidates(head, maps, None, {})["bboxes"][::2]
+    ours = yolo_candidates(head, maps, None, PostProcessor({})).bboxes[::2]
     cfg = load_config(tmp_path / "config.py").model.test_cfg
     cfg.conf_thr = cfg.score_thr = 0
     (stock,) = YOLOV3Head.predict_by_feat(head, maps, [{}], cfg, with_nms=False)
@@ -110,7 +110,7 @@ def test_training_pulls_boxes_onto_their_objects(name, tmp_path):
         losses = yolo_losses(head, maps, spreads, [objects], None)
         sum(losses["loss_xy"] + losses["loss_wh"]).backward()
         optimizer.step()
-    found = yolo_candidates(head, maps, spreads, {})["bboxes"]
+    found = yolo_candidates(head, maps, spreads, PostProcessor({})).bboxes
     assert torch.cdist(boxes, found, p=np.inf).amin(dim=1).max() < 0.05
 
 

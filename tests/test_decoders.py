@@ -11,9 +11,11 @@ from mmengine.hub import get_config
 from mmengine.runner.checkpoint import load_state_dict
 
 from wlu_mmdet import MNMS, WLURunner
+from wlu_mmdet.compat.checkpoints import load_file
 from wlu_mmdet.models.decoders import base
-from wlu_mmdet.postprocess import Frames, PostProcessor, by_image
-from wlu_mmdet.workflows.common.configs import copy_config
+from wlu_mmdet.models.sources import Batch
+from wlu_mmdet.postprocess import ImageSizes
+from wlu_mmdet.settings.files import copy_config
 
 CONFIGS = dict(
     retinanet="retinanet/retinanet_r50_fpn_1x_coco.py",
@@ -60,6 +62,12 @@ def samples(device="cpu"):
     return [each.to(device) for each in batch]
 
 
+def decode(model, images, device="cpu"):
+    """Take our own path, which `predict` leaves to the stock code while every step is off."""
+    source, steps, _ = model.wlu_plan()
+    return source.detect(model, Batch.of(images, samples(device)), steps).to_instances(2)
+
+
 def assert_same(actual, expected):
     """Compare as sets: tied scores may come in any order."""
 
@@ -81,21 +89,19 @@ def test_candidates_and_plain_nms_equal_the_stock_detectors(path, device):
     expected = stock.bbox_head.predict_by_feat(
         *stock(images), batch_img_metas=METAS, with_nms=False
     )
-    frames = Frames.of(METAS, False, device)
-    candidates = ours.candidates(ours.extract_feat(images), frames)
-    unsuppressed = PostProcessor({**ours.test_cfg, **ours.decoder.overrides})(
-        candidates, frames, False
+    unsuppressed = ours.wlu_plan().unsuppressed(
+        ours, Batch.of(images, samples(device), rescale=False)
     )
-    for pair in zip(by_image(unsuppressed, 2), expected, strict=True):
+    for pair in zip(unsuppressed, expected, strict=True):
         assert_same(*pair)
 
-    results = [model.predict(images, samples(device)) for model in (ours, stock)]
-    for actual, wanted in zip(*results, strict=True):
-        assert_same(actual.pred_instances, wanted.pred_instances)
+    decoded = decode(ours, images, device)
+    for actual, wanted in zip(decoded, stock.predict(images, samples(device)), strict=True):
+        assert_same(actual, wanted.pred_instances)
 
     ours.test_cfg.nms.type = "MNMS"
     fused = MNMS(ours.test_cfg.nms.iou_threshold)(expected[0])[:20]
-    fused.bboxes = fused.bboxes.relu().minimum(frames.limits[0])
+    fused.bboxes = fused.bboxes.relu().minimum(fused.bboxes.new_tensor([250, 120] * 2))
     assert_same(
         ours.predict(images, samples(device), rescale=False)[0].pred_instances[:10],
         fused[fused.bboxes[:, 2:].gt(fused.bboxes[:, :2]).all(1)][:10],
@@ -107,7 +113,9 @@ def test_candidates_and_plain_nms_equal_the_stock_detectors(path, device):
 def test_cells_are_where_the_branch_reads_them(path):
     model = small(path, type="WLUDetector")
     features = model.extract_feat(torch.randn(2, 3, 128, 256))
-    found = model.candidates(features, Frames.of(METAS, True, "cpu"))
+    found = model.head_decoder.candidates(
+        model.bbox_head(features), ImageSizes.of(METAS, True, "cpu"), model.wlu_plan().steps
+    )
     corners = [
         torch.cartesian_prod(torch.arange(x.size(2)), torch.arange(x.size(3))).flip(1)
         * 256
@@ -117,7 +125,7 @@ def test_cells_are_where_the_branch_reads_them(path):
     strides = torch.cat(
         [torch.full((len(c), 1), 256 / x.size(3)) for c, x in zip(corners, features, strict=True)]
     )
-    within = (found["origins"] - torch.cat(corners)[found["cells"]]) / strides[found["cells"]]
+    within = (found.origins - torch.cat(corners)[found.cells]) / strides[found.cells]
     assert within.min() > -1e-4
     assert within.max() < 0.5001
 
@@ -139,23 +147,15 @@ def test_another_class_count_is_refused():
         model.predict(torch.randn(2, 3, 128, 256), samples())
 
 
-@pytest.mark.parametrize("path", ["tood/tood_r50_fpn_1x_coco.py", "paa/paa_r50_fpn_1x_coco.py"])
-def test_other_heads_are_refused_with_the_list(path):
-    with pytest.raises(TypeError, match=r"supports ATSSHead, FCOSHead, .*YOLOXHead, not \w+Head"):
-        small(path, type="WLUDetector")
-
-
 def test_the_documented_decoder_for_another_head(monkeypatch):
     monkeypatch.setattr(base, "_DECODERS", dict(base._DECODERS))
     page = (ROOT / "docs" / "detectors.md").read_text()
     exec(re.search(r"## Adding a head.*?```python\n(.*?)```", page, re.DOTALL)[1], {})
     path, images = "tood/tood_r50_fpn_1x_coco.py", torch.randn(2, 3, 128, 256)
     with torch.no_grad():
-        ours, stock = (
-            small(path, **kind).predict(images, samples())
-            for kind in (dict(type="WLUDetector"), {})
-        )
-    assert_same(ours[0].pred_instances, stock[0].pred_instances)
+        ours, stock = small(path, type="WLUDetector"), small(path).predict(images, samples())
+        assert ours.head_decoder
+        assert_same(decode(ours, images)[0], stock[0].pred_instances)
 
 
 def test_yolox_trains_with_its_own_hooks(scenes, tmp_path):
@@ -171,4 +171,4 @@ def test_yolox_trains_with_its_own_hooks(scenes, tmp_path):
     cfg.train_cfg.max_epochs, cfg.custom_hooks[0].num_last_epochs, cfg.param_scheduler = 2, 1, None
     runner = WLURunner.from_cfg(cfg)
     assert runner.train().bbox_head.use_l1
-    assert "ema_state_dict" in torch.load(tmp_path / "epoch_2.pth")
+    assert "ema_state_dict" in load_file(tmp_path / "epoch_2.pth")

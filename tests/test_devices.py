@@ -18,7 +18,7 @@ from wlu_mmdet.compat.checkpoints import load_file
 def every_job(demo, like_apple):
     import standin_device
 
-    from wlu_mmdet.workflows.upgrade import branch
+    from wlu_mmdet.fitting import branch
 
     standin_device.install(like_apple)
     branch._STEPS = 50

@@ -12,10 +12,10 @@ from PIL import Image
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
+from wlu_mmdet.export import export, operators
+from wlu_mmdet.export.runtime import open_session, run_graph
 from wlu_mmdet.ops import nms_groups
-from wlu_mmdet.workflows.common.configs import copy_config
-from wlu_mmdet.workflows.export import export, operators
-from wlu_mmdet.workflows.export.runtime import open_session, run_graph
+from wlu_mmdet.settings.files import copy_config
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

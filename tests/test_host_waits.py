@@ -7,8 +7,9 @@ import torch
 from helpers import build_model, clustered, sample
 from torch.overrides import TorchFunctionMode
 
+from wlu_mmdet.calibration import StoredCalibration
+from wlu_mmdet.calibration.linear import FEATURES, Calibration
 from wlu_mmdet.ops.nms import accelerator, cpu
-from wlu_mmdet.postprocess.intervals import CLUES, Calibration
 
 TO_HOST = {
     "item",
@@ -68,7 +69,9 @@ def loss_waits(batch, boxes, classes, **options):
 def prediction_waits(batch, nms_pre, classes):
     test_cfg = {"test_cfg.score_thr": 0, "test_cfg.final_score_thr": 0, "test_cfg.nms_pre": nms_pre}
     model = build_model(type="WLUDetector", **test_cfg, **{"bbox_head.num_classes": classes}).eval()
-    model.certify(Calibration(torch.zeros(CLUES, 2), torch.ones(99, 5)), None)
+    model.stored_calibration = StoredCalibration(
+        Calibration(torch.zeros(FEATURES, 2), torch.ones(99, 5)), 0, {}
+    )
     images, samples = torch.randn(batch, 3, 64, 96), [sample() for _ in range(batch)]
     with torch.no_grad():
         counts = waits(lambda: model.predict(images, samples))

@@ -13,11 +13,11 @@ from PIL import Image
 from wlu_mmdet import WLURunner
 from wlu_mmdet.cli import main
 from wlu_mmdet.data.labels import Box, LabelledImage
+from wlu_mmdet.data.loading import labelled_images
 from wlu_mmdet.data.scenes import write_scenes
 from wlu_mmdet.data.transforms import CropNearObject
+from wlu_mmdet.settings.files import copy_config, load_config
 from wlu_mmdet.training.unfolding import unfold
-from wlu_mmdet.workflows.common.configs import copy_config, load_config
-from wlu_mmdet.workflows.common.datasets import labelled_images
 from wlu_mmdet.workflows.init import init, open_start
 from wlu_mmdet.workflows.init.recipe import choose_recipe
 

@@ -7,8 +7,8 @@ from mmdet.registry import METRICS
 
 from wlu_mmdet import UncertaintyMetric
 from wlu_mmdet.cli import main
-from wlu_mmdet.workflows.common.configs import load_config
-from wlu_mmdet.workflows.common.datasets import labelled_images
+from wlu_mmdet.data.loading import labelled_images
+from wlu_mmdet.settings.files import load_config
 
 NAMES = ("car", "van", "DontCare", "cart")
 BOXES = [(i, (2 + 15 * i, 8, 14 + 15 * i, 30)) for i in range(4)]

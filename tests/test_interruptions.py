@@ -8,8 +8,8 @@ from mmengine.hooks import Hook
 
 from wlu_mmdet import WLURunner
 from wlu_mmdet.cli import main
+from wlu_mmdet.settings.files import copy_config
 from wlu_mmdet.workflows import demo
-from wlu_mmdet.workflows.common.configs import copy_config
 
 
 @pytest.fixture

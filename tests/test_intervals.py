@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from wlu_mmdet.calibration.fit import fit_calibration
 from wlu_mmdet.evaluation.coverage import interval_quality
 from wlu_mmdet.evaluation.matching import match
-from wlu_mmdet.postprocess import Frames
-from wlu_mmdet.postprocess.intervals import Coverage
-from wlu_mmdet.workflows.common.conformal import fit_calibration
-from wlu_mmdet.workflows.common.outputs import Outputs
+from wlu_mmdet.fitting.outputs import Outputs
+from wlu_mmdet.postprocess import BoxTable, ImageSizes
+from wlu_mmdet.postprocess.coverage import Coverage
 
 CFG = dict(nms=dict(type="MNMS"))
 
@@ -21,7 +21,7 @@ def simulated(count, seed, zoom=1.0):
     truth = torch.cat([500 - sizes / 2, 500 + sizes / 2], dim=1)
     stds = sizes.repeat(1, 2) * 0.005 * 10 ** torch.rand(count, 4)
     labels = torch.zeros(count, dtype=torch.long)
-    candidates = dict(
+    candidates = BoxTable(
         images=torch.arange(count),
         bboxes=truth + stds * torch.randn(count, 4),
         scores=torch.rand(count),
@@ -35,7 +35,7 @@ def simulated(count, seed, zoom=1.0):
         crowd=np.zeros(count, bool),
         areas=np.ones(count),
     )
-    frames = Frames(
+    frames = ImageSizes(
         torch.full((count, 4), 1 / zoom), torch.full((count, 4), 1000 * zoom), torch.zeros(count, 4)
     )
     return Outputs(candidates, frames, objects)
@@ -43,7 +43,9 @@ def simulated(count, seed, zoom=1.0):
 
 @pytest.fixture(scope="module")
 def calibration():
-    return fit_calibration(simulated(1000, 0), simulated(3000, 1), CFG)
+    return fit_calibration(
+        simulated(1000, 0).matched(CFG), simulated(3000, 1).matched(CFG), Coverage()
+    )
 
 
 @pytest.mark.parametrize("joint", [False, True])

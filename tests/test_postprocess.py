@@ -3,7 +3,7 @@ import torch
 from helpers import clustered, instances
 
 from wlu_mmdet import UncertaintyScore
-from wlu_mmdet.postprocess import Frames, PostProcessor, by_image
+from wlu_mmdet.postprocess import BoxTable, ImageSizes, PostProcessor
 from wlu_mmdet.postprocess.rescore import EdgeScore, GaussianScore
 
 META = dict(img_shape=(100, 200), ori_shape=(400, 400), scale_factor=(0.5, 0.25))
@@ -12,10 +12,8 @@ RESCORE = dict(type="UncertaintyScore", delta=1e-4)
 
 
 def postprocess(cfg, *batch, rescale=True):
-    found = {name: torch.cat([part[name] for part in batch]) for name, _ in batch[0].items()}
-    found["images"] = torch.cat([torch.full([len(part)], i) for i, part in enumerate(batch)])
-    frames = Frames.of([META] * len(batch), rescale, "cpu")
-    return by_image(PostProcessor(cfg)(found, frames), len(batch))
+    sizes = ImageSizes.of([META] * len(batch), rescale, "cpu")
+    return PostProcessor(cfg)(BoxTable.from_instances(batch), sizes).to_instances(len(batch))
 
 
 def uncertain_first():
@@ -86,6 +84,15 @@ def test_a_batch_gives_what_its_images_give_alone(nms):
     for together, candidates in zip(postprocess(cfg, *batch), batch, strict=True):
         (alone,) = postprocess(cfg, candidates)
         torch.testing.assert_close(dict(together.items()), dict(alone.items()))
+
+
+def test_edges_move_by_their_shifts_before_they_are_rescaled():
+    candidates = BoxTable.from_instances([instances([[10, 10, 20, 20]], [0.5])])
+    candidates.shifts = torch.tensor([[1.0, -2, 3, 0]])
+    sizes = ImageSizes.of([META], True, "cpu")
+    result = PostProcessor(dict(correct_edges=True))(candidates, sizes)
+    assert (result.bboxes.tolist(), result.shifts.tolist()) == ([[22, 32, 46, 80]], [[0] * 4])
+    assert PostProcessor({})(candidates, sizes).bboxes.tolist() == [[20, 40, 40, 80]]
 
 
 def test_fuses_before_it_clips():

@@ -101,7 +101,7 @@ def test_video(demo_dir, scene, tmp_path):
         ("neck=None", "neck=open('ran', 'w')"),
         ("neck=None", "neck=dict(type='os.mkdir', path='ran')"),
         ("neck=None", "neck={'type': 'os.mkdir', 'path': 'ran'}"),
-        ("neck=None", "neck=dict(type='KnowledgeDistillationSingleStageDetector')"),
+        ("neck=None", "neck=dict(type='LAD', teacher_config='Darknet')"),
         ("type='Resize'", "type='os.mkdir'"),
         ("\nmodel = ", "\nother = "),
     ],

@@ -11,7 +11,7 @@ from mmdet.apis import inference_detector
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
-from wlu_mmdet.workflows.export import runtime
+from wlu_mmdet.export import runtime
 
 MODELS = sorted(file.parent for file in Path(__file__).parent.glob("released/*/*/model.pth"))
 

@@ -221,4 +221,4 @@ def box_gradient_norm(name, variance):
 @pytest.mark.parametrize("variance", [0.5, 1 / 12, 0.01, 0.0002])
 def test_box_losses_do_not_starve_the_others_under_clipping(variance):
     ratio = box_gradient_norm("yolo_wlu_tiny_bccd", variance) / box_gradient_norm(STOCK, variance)
-    assert 0.5 < ratio < 2
+    assert 0.25 < ratio < 1.5

@@ -6,11 +6,11 @@ from pathlib import Path
 from mmengine.config import DictAction
 
 from wlu_mmdet.data.images import read_image
+from wlu_mmdet.data.loading import labelled_images
 from wlu_mmdet.evaluation.matching import match, objects_table, stacked
 from wlu_mmdet.evaluation.precision import average_precision
-from wlu_mmdet.workflows.common.configs import load_config
-from wlu_mmdet.workflows.common.datasets import labelled_images
-from wlu_mmdet.workflows.export.runtime import detect, open_session
+from wlu_mmdet.export.runtime import detect, open_session
+from wlu_mmdet.settings.files import load_config
 
 
 def main() -> None:

@@ -4,17 +4,17 @@ from .compat.mmcv_ops import require_mmcv
 
 require_mmcv()  # before mmdet is imported, whose own errors give no remedy
 
+from .calibration.stored import migrate  # noqa: E402
 from .compat import checkpoints  # noqa: E402
 from .data.dataset import WLUDataset  # noqa: E402
 from .evaluation import UncertaintyMetric, WLUCocoMetric  # noqa: E402
 from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
-from .models.certificate import migrate  # noqa: E402
 from .paths import config  # noqa: E402
 from .postprocess import MNMS, UncertaintyScore  # noqa: E402
+from .predictor import Predictor  # noqa: E402
 from .report.visualizer import WLUVisualizer  # noqa: E402
 from .training import unfolding  # noqa: E402, F401  (it registers its hook)
 from .training.runner import WLURunner  # noqa: E402
-from .workflows.predict import Predictor  # noqa: E402
 
 checkpoints.register_safe_loaders(migrate)
 

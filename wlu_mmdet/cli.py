@@ -5,25 +5,27 @@ import json
 import pickle
 import shlex
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mmengine.config import Config, DictAction
 
 from .compat.devices import select_device
+from .export import export
 from .files import require_free, write_text
-from .postprocess.intervals import Coverage
+from .fitting.calibrate import calibrate
+from .postprocess.coverage import Coverage
+from .predictor import Predictor
 from .report.ablation import accuracy_table
 from .report.benchmark import markdown
+from .settings.files import load_config
 from .workflows.ablate import ablate
 from .workflows.benchmark import PARTS, benchmark
-from .workflows.calibrate import calibrate
-from .workflows.common.configs import load_config
 from .workflows.demo import demo
-from .workflows.export import export
 from .workflows.import_darknet import import_darknet
 from .workflows.init import init, open_start
-from .workflows.predict import Predictor, predict
+from .workflows.predict import predict
 from .workflows.upgrade import MAX_IMAGES, upgrade
 
 
@@ -86,7 +88,11 @@ def _benchmark(args: argparse.Namespace) -> None:
     if args.config and not args.checkpoint:
         raise ValueError("Give a checkpoint with the config: random weights would mislead.")
     require_free(*filter(None, [args.json]), overwrite=args.overwrite)
-    results = benchmark(args.config and _config(args), args.checkpoint, args.device, args.parts)
+    with tempfile.TemporaryDirectory() as folder:
+        if not args.checkpoint:
+            demo(Path(folder))
+            args.config, args.checkpoint = f"{folder}/config.py", f"{folder}/model.pth"
+        results = benchmark(_config(args), args.checkpoint, args.device, args.parts)
     print(markdown(results))
     if args.json:
         write_text(args.json, json.dumps(results, indent=1))

@@ -94,7 +94,7 @@ def _restricted() -> Iterator[dict[str, Any]]:
         yield dict(weights_only=False)
     elif _HAS_SAFE_GLOBALS:
         theirs = _users_globals()
-        ours = [(value, name) for name, value in _ALLOWED.items() if name not in theirs]
+        ours: list = [(value, name) for name, value in _ALLOWED.items() if name not in theirs]
         with torch.serialization.safe_globals(ours):
             yield dict(weights_only=True)
     else:

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ..postprocess.intervals import Coverage
+from ..postprocess.coverage import Coverage
 from .errors import edge_sizes
 from .matching import AREAS, Matches
 
 SCORE_BANDS = dict(low=(0, 0.3), middle=(0.3, 0.7), high=(0.7, np.inf))
 
 
-def interval_quality(matches: Matches, promise: Mapping[str, Any]) -> dict[str, Any]:
+def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[str, Any]:
     """Measure the intervals of the true positives at the first threshold.
 
     Args:
         matches: Its detections have ``edge_intervals``, and their images' ``limits``.
-        promise: ``PostProcessor.promise``.
+        description: From the calibration's ``describe``.
 
     Returns:
         For ``ours``, ``constant`` width, width ``proportional`` to the box's size, and the latter
@@ -26,17 +26,17 @@ def interval_quality(matches: Matches, promise: Mapping[str, Any]) -> dict[str, 
         the object's size, lower being better; and coverage at other levels. The baselines are
         calibrated on one half of these images for the other, and left out if those are too few.
     """
-    found, objects = matches.pairs()
-    coverage = Coverage(promise["level"], promise["joint"])
-    if not len(found["scores"]):
+    detections, objects = matches.pairs()
+    coverage = Coverage(description["level"], description["joint"])
+    if not len(detections["scores"]):
         return dict(vars(coverage), boxes={"all": 0}, methods={})
-    boxes, limits = found["bboxes"], found["limits"]
+    boxes, limits = detections["bboxes"], detections["limits"]
     truth = objects["bboxes"].clip(0, limits)
     errors = np.abs(truth - boxes)
     areas = edge_sizes(truth)[:, :2].prod(axis=1)
     groups = {name: (areas >= low) & (areas < high) for name, (low, high) in AREAS.items()}
     for name, (low, high) in SCORE_BANDS.items():
-        groups[f"{name}_score"] = (found["scores"] >= low) & (found["scores"] < high)
+        groups[f"{name}_score"] = (detections["scores"] >= low) & (detections["scores"] < high)
 
     def held(inside: np.ndarray) -> float:
         return float((inside.all(axis=1) if coverage.joint else inside).mean())
@@ -54,15 +54,18 @@ def interval_quality(matches: Matches, promise: Mapping[str, Any]) -> dict[str, 
         )
 
     # Where the border cut the side that matters, the other side stands in for its true reach.
-    sides, side = np.abs(found["edge_intervals"] - boxes[..., None]), (truth > boxes)[..., None]
+    sides, side = (
+        np.abs(detections["edge_intervals"] - boxes[..., None]),
+        (truth > boxes)[..., None],
+    )
     ends, reach = (
-        np.take_along_axis(x, 1 * side, 2)[..., 0] for x in (found["edge_intervals"], sides)
+        np.take_along_axis(x, 1 * side, 2)[..., 0] for x in (detections["edge_intervals"], sides)
     )
     reach = np.where((ends <= 0) | (ends >= limits), sides.max(axis=2), reach)
-    reaches = {level: reach * factors for level, factors in promise["relative_widths"]}
-    methods = dict(ours=measure(found["edge_intervals"], reaches))
+    reaches = {level: reach * factors for level, factors in description["relative_widths"]}
+    methods = dict(ours=measure(detections["edge_intervals"], reaches))
 
-    odd = np.unique(found["images"], return_inverse=True)[1] % 2 == 1
+    odd = np.unique(detections["images"], return_inverse=True)[1] % 2 == 1
     fewest = min(odd.sum(), (~odd).sum())
     levels = [level for level in reaches if Coverage(level).boxes_needed <= fewest]
     for name, units in (("constant", np.ones_like(boxes)), ("proportional", edge_sizes(boxes))):

@@ -39,18 +39,18 @@ def uncertainty_and_error(matches: Matches) -> dict[str, tuple[np.ndarray, np.nd
 
     Errors and edge stds are relative to the box's size. In pixels, size alone would rank them.
     """
-    found, objects = matches.pairs()
-    sizes = edge_sizes(found["bboxes"])
-    errors = (objects["bboxes"] - found["bboxes"]) / sizes
+    detections, objects = matches.pairs()
+    sizes = edge_sizes(detections["bboxes"])
+    errors = (objects["bboxes"] - detections["bboxes"]) / sizes
     pairs = {}
-    if "variances" in found:
+    if "variances" in detections:
         growth = np.log(edge_sizes(objects["bboxes"]) / sizes)[:, :2]
         encoded = np.hstack([(errors[:, :2] + errors[:, 2:]) / 2, growth])
         for i, name in enumerate("xywh"):
-            pairs[name] = (np.sqrt(found["variances"][:, i]), np.abs(encoded[:, i]))
-    if "edge_stds" in found:
+            pairs[name] = (np.sqrt(detections["variances"][:, i]), np.abs(encoded[:, i]))
+    if "edge_stds" in detections:
         for i, name in enumerate(EDGES):
-            pairs[name] = (found["edge_stds"][:, i] / sizes[:, i], np.abs(errors[:, i]))
+            pairs[name] = (detections["edge_stds"][:, i] / sizes[:, i], np.abs(errors[:, i]))
     return pairs
 
 

@@ -11,7 +11,7 @@ from mmengine.evaluator import BaseMetric
 from ..data.dataset import instances_of
 from ..data.labels import match_classes
 from ..files import replacing
-from ..postprocess.fields import PUBLIC
+from ..postprocess.table import PUBLIC
 from ..report.plots import reliability
 from .coverage import interval_quality
 from .errors import false_positives_to_find, positives_at_score, rank_correlations
@@ -63,20 +63,24 @@ class UncertaintyMetric(BaseMetric):
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
-            found = sample["pred_instances"]
-            found = {name: found[name].cpu().numpy() for name in PUBLIC if name in found}
-            found["limits"] = np.tile(sample["ori_shape"][1::-1], (len(found["scores"]), 2))
+            detections = sample["pred_instances"]
+            detections = {
+                name: detections[name].cpu().numpy() for name in PUBLIC if name in detections
+            }
+            detections["limits"] = np.tile(
+                sample["ori_shape"][1::-1], (len(detections["scores"]), 2)
+            )
             instances = None if self.labels else _loaded(sample)
             name = (sample["img_id"], sample.get("img_path"))
-            self.results.append((name, found, instances, sample.get("intervals")))
+            self.results.append((name, detections, instances, sample.get("intervals")))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
-        names, found, instances, promises = zip(*results, strict=True)
+        names, detections, instances, descriptions = zip(*results, strict=True)
         if self.labels:
             labels = labels_of_samples(self.labels, names)
             class_map = match_classes(self.labels, self.dataset_meta["classes"], *self.left_out)
             instances = tuple(instances_of(image, class_map) for image in labels.images)
-        matches = match(stacked(found), objects_table(instances), IOUS)
+        matches = match(stacked(detections), objects_table(instances), IOUS)
 
         metrics = {"AP90": average_precision(matches)[2]}
         true, false = positives_at_score(matches, self.score_thr)
@@ -85,8 +89,8 @@ class UncertaintyMetric(BaseMetric):
         for name, counts in (("TP", true), ("FP", false), ("FP_at_recall", at_recall)):
             metrics |= {f"{name}_{iou * 100:.0f}": n for iou, n in zip(IOUS, counts, strict=True)}
         metrics |= {f"rank_corr_{name}": rho for name, rho in rank_correlations(matches).items()}
-        if promises[0]:
-            metrics |= self._interval_metrics(interval_quality(matches, promises[0]))
+        if descriptions[0]:
+            metrics |= self._interval_metrics(interval_quality(matches, descriptions[0]))
         return {name: float(value) for name, value in metrics.items()}
 
     def _interval_metrics(self, quality: dict[str, Any]) -> dict[str, float]:

@@ -22,21 +22,21 @@ def average_precision(matches: Matches, weights: np.ndarray | None = None) -> np
     Returns:
         (R, T), or (T,) without ``weights``. NaN where there are no objects.
     """
-    found, objects = matches.detections, matches.objects
+    detections, objects = matches.detections, matches.objects
     if weights is None:
-        count = max(found["images"].max(initial=0), objects["images"].max(initial=0)) + 1
+        count = max(detections["images"].max(initial=0), objects["images"].max(initial=0)) + 1
         return average_precision(matches, np.ones((1, count)))[0]
 
     total, classes = np.zeros((len(weights), len(matches.matched))), np.zeros((len(weights), 1))
     for label in np.unique(objects["labels"][matches.counted]):
-        rows = np.flatnonzero(found["labels"] == label)
+        rows = np.flatnonzero(detections["labels"] == label)
         with_objects = objects["images"][matches.counted & (objects["labels"] == label)]
         wanted = weights @ np.bincount(with_objects, minlength=weights.shape[1])[:, None]
         classes += wanted > 0
         step = max(_MAX_CELLS // max(len(rows), 1), 1)
         for part in (slice(start, start + step) for start in range(0, len(weights), step)):
             total[part] += _of_class(
-                weights[part][:, found["images"][rows]],
+                weights[part][:, detections["images"][rows]],
                 matches.matched[:, rows] >= 0,
                 matches.ignored[:, rows],
                 wanted[part].clip(min=1),

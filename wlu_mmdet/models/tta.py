@@ -26,10 +26,10 @@ class WLUTTAModel(DetTTAModel):
         self.merge = PostProcessor(self.tta_cfg)
 
     def _merge_single_sample(self, data_samples: list[DetDataSample]) -> DetDataSample:
-        found = InstanceData.cat(list(map(_unflipped, data_samples)))
-        found = (self.merge.suppress or NMS())(found)
+        detections = InstanceData.cat(list(map(_unflipped, data_samples)))
+        detections = (self.merge.suppress or NMS())(detections)
         merged = data_samples[0]
-        merged.pred_instances = found[
+        merged.pred_instances = detections[
             : self.merge.max_per_img if self.merge.max_per_img >= 0 else None
         ]
         merged.pop("intervals", None)
@@ -37,11 +37,11 @@ class WLUTTAModel(DetTTAModel):
 
 
 def _unflipped(sample: DetDataSample) -> InstanceData:
-    found = sample.pred_instances.clone()
-    if found.pop("edge_intervals", None) is not None:
+    detections = sample.pred_instances.clone()
+    if detections.pop("edge_intervals", None) is not None:
         warnings.warn("No intervals: they were not calibrated for merged boxes.", stacklevel=1)
     if sample.get("flip"):
-        found.bboxes = bbox_flip(found.bboxes, sample.ori_shape, sample.flip_direction)
-        if "edge_stds" in found:
-            found.edge_stds = found.edge_stds[:, _FLIPPED_EDGES[sample.flip_direction]]
-    return found
+        detections.bboxes = bbox_flip(detections.bboxes, sample.ori_shape, sample.flip_direction)
+        if "edge_stds" in detections:
+            detections.edge_stds = detections.edge_stds[:, _FLIPPED_EDGES[sample.flip_direction]]
+    return detections

@@ -8,8 +8,9 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from ..ops import border_margins, edge_sizes, per_edge
-from ..postprocess import Fields
+from ..postprocess import BoxTable
 
+BRANCH_COLUMNS = frozenset({"edge_stds", "shifts"})
 _GEOMETRY = 11  # columns of `geometry`
 _LOG_SCALES = (math.log(0.002), math.log(2.0))  # as shares of the box's size
 
@@ -25,9 +26,6 @@ class VarianceBranch(nn.Module):
         in_channels: Of each level of the head's input.
     """
 
-    UNFITTED, FITTED = 0.0, 1.0
-    status: Tensor  # any other value means outdated; a float, so that EMA carries it along
-
     def __init__(self, in_channels: Sequence[int], num_classes: int, channels: int = 48) -> None:
         super().__init__()
         self.levels = nn.ModuleList(nn.Linear(count, channels) for count in in_channels)
@@ -40,22 +38,24 @@ class VarianceBranch(nn.Module):
             nn.Linear(channels, 8),
         )
         nn.init.zeros_(self.classes.weight)
-        self.register_buffer("status", torch.tensor(self.UNFITTED))
         self.requires_grad_(False)
 
-    def forward(self, features: Sequence[Tensor], found: Fields, extents: Tensor) -> Fields:
+    def forward(
+        self, features: Sequence[Tensor], candidates: BoxTable, extents: Tensor
+    ) -> BoxTable:
         """Add ``edge_stds``, and ``shifts`` that would correct each edge, in input pixels.
 
         Args:
-            found: Candidates, with ``cells`` (numbered through the levels) and ``origins``.
             extents: (B, 4) each image's width, height, width and height.
         """
         maps = zip(self.levels, features, strict=True)
         cells = torch.cat([level(x.float().flatten(2).transpose(1, 2)) for level, x in maps], dim=1)
-        seen = cells.flatten(0, 1).index_select(0, found["images"] * cells.size(1) + found["cells"])
-        shifts, scales = self.distribution(seen, geometry(found, extents), found["labels"])
-        sizes = edge_sizes(found["bboxes"])
-        return {**found, "shifts": shifts * sizes, "edge_stds": scales * sizes * math.sqrt(2)}
+        seen = cells.flatten(0, 1).index_select(
+            0, candidates.images * cells.size(1) + candidates.require("cells")
+        )
+        shifts, scales = self.distribution(seen, geometry(candidates, extents), candidates.labels)
+        sizes = edge_sizes(candidates.bboxes)
+        return candidates.replace(shifts=shifts * sizes, edge_stds=scales * sizes * math.sqrt(2))
 
     def distribution(self, seen: Tensor, geometry: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return (N, 4) locations and scales, given what ``levels`` made of the features."""
@@ -63,15 +63,12 @@ class VarianceBranch(nn.Module):
         # The constants start an unfitted branch near typical errors.
         return 0.1 * outputs[:, :4], (outputs[:, 4:] - 2.5).clamp(*_LOG_SCALES).exp()
 
-    def outdate(self) -> None:
-        self.status.copy_(2 * self.status.sign())
 
-
-def geometry(found: Fields, extents: Tensor) -> Tensor:
+def geometry(candidates: BoxTable, extents: Tensor) -> Tensor:
     """Describe each box's size, its place about its cell and in the image, and its score."""
-    boxes = found["bboxes"]
+    boxes = candidates.bboxes
     sizes = edge_sizes(boxes).clamp(1, 1e4)
-    margins = (border_margins(boxes, extents.index_select(0, found["images"])) / sizes * 4).tanh()
-    reaches = ((boxes - per_edge(found["origins"])) / sizes).clamp(-2, 2)
-    amounts = torch.cat([sizes[:, :2], found["scores"].clamp(min=1e-4).unsqueeze(1)], dim=1)
+    margins = (border_margins(boxes, extents.index_select(0, candidates.images)) / sizes * 4).tanh()
+    reaches = ((boxes - per_edge(candidates.require("origins"))) / sizes).clamp(-2, 2)
+    amounts = torch.cat([sizes[:, :2], candidates.scores.clamp(min=1e-4).unsqueeze(1)], dim=1)
     return torch.cat([margins, reaches, amounts.log()], dim=1)

@@ -1,17 +1,8 @@
 """What happens between a head's candidates and the final detections."""
 
-from .fields import Fields, Frames, by_image
 from .pipeline import PostProcessor
 from .rescore import UncertaintyScore
 from .suppress import MNMS, NMS, SoftNMS
+from .table import BoxTable, ImageSizes
 
-__all__ = [
-    "MNMS",
-    "NMS",
-    "Fields",
-    "Frames",
-    "PostProcessor",
-    "SoftNMS",
-    "UncertaintyScore",
-    "by_image",
-]
+__all__ = ["MNMS", "NMS", "BoxTable", "ImageSizes", "PostProcessor", "SoftNMS", "UncertaintyScore"]

@@ -7,7 +7,9 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..ops import edge_sizes
-from .fields import Fields, best_first, on_instances, require_fields, take
+from .table import BoxTable
+
+DELTAS = [10.0**power for power in range(-9, 0)]  # those of `UncertaintyScore` worth trying
 
 
 class Rescorer:
@@ -17,18 +19,13 @@ class Rescorer:
 
     def __call__(self, instances: InstanceData) -> InstanceData:
         """Return the instances with their new scores, best first."""
+        boxes = self.apply(BoxTable.from_instances([instances]))
+        return boxes[boxes.best_first(boxes.indices())].to_instances(1)[0]
 
-        def rescored(found: Fields) -> Fields:
-            found = self.apply(found)
-            return take(found, best_first(found, found["rows"]))
+    def apply(self, boxes: BoxTable) -> BoxTable:
+        return boxes.replace(scores=boxes.scores * self.factors(boxes))
 
-        return on_instances(rescored, instances)
-
-    def apply(self, found: Fields) -> Fields:
-        require_fields([self.needs], found)
-        return {**found, "scores": found["scores"] * self.factors(found)}
-
-    def factors(self, found: Fields) -> Tensor:
+    def factors(self, boxes: BoxTable) -> Tensor:
         """Return (N,) numbers to multiply the scores by, which leave them in [0, 1]."""
         raise NotImplementedError
 
@@ -48,8 +45,8 @@ class UncertaintyScore(Rescorer):
         if not self.delta > 0:
             raise ValueError(f"delta must be positive, not {self.delta}.")
 
-    def factors(self, found: Fields) -> Tensor:
-        product = found["variances"].float().prod(dim=1)
+    def factors(self, boxes: BoxTable) -> Tensor:
+        product = boxes.require("variances").float().prod(dim=1)
         return self.delta / (self.delta + product)
 
 
@@ -57,8 +54,8 @@ class UncertaintyScore(Rescorer):
 class GaussianScore(Rescorer):
     """Gaussian YOLOv3's score: multiply by 1 less the mean of the four standard deviations."""
 
-    def factors(self, found: Fields) -> Tensor:
-        return 1 - found["variances"].float().sqrt().mean(dim=1)
+    def factors(self, boxes: BoxTable) -> Tensor:
+        return 1 - boxes.require("variances").float().sqrt().mean(dim=1)
 
 
 @TASK_UTILS.register_module()
@@ -78,10 +75,10 @@ class EdgeScore(Rescorer):
         if not self.strength >= 0:
             raise ValueError(f"strength must not be negative, but is {self.strength}.")
 
-    def factors(self, found: Fields) -> Tensor:
-        change = ((self.neutral - relative_stds(found)) * self.strength).exp()
-        return change / (1 + found["scores"] * (change - 1)).clamp(min=1e-12)
+    def factors(self, boxes: BoxTable) -> Tensor:
+        change = ((self.neutral - relative_stds(boxes)) * self.strength).exp()
+        return change / (1 + boxes.scores * (change - 1)).clamp(min=1e-12)
 
 
-def relative_stds(found: Fields) -> Tensor:
-    return (found["edge_stds"] / edge_sizes(found["bboxes"])).mean(dim=1)
+def relative_stds(boxes: BoxTable) -> Tensor:
+    return (boxes.require("edge_stds") / edge_sizes(boxes.bboxes)).mean(dim=1)

@@ -9,17 +9,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..ops import group_means, nms_groups
-from .fields import (
-    Fields,
-    best_first,
-    every_row,
-    finite,
-    first_of_each,
-    on_instances,
-    require_fields,
-    take,
-    where,
-)
+from .table import BoxTable, first_of_each, where
 
 
 @dataclass
@@ -41,7 +31,7 @@ class Suppressor:
     max_num: int = -1
     offset: int = 0
     split_thr: int | None = None
-    needs = ""  # a field of uncertainty
+    needs = ""  # a column of uncertainty
 
     def __post_init__(self) -> None:
         if not 0 <= self.iou_threshold <= 1:
@@ -52,29 +42,23 @@ class Suppressor:
 
         Of tied scores the earlier box wins. Boxes or scores that are not finite are dropped.
         """
-        return on_instances(
-            lambda found: self.apply(take(found, best_first(found, where(finite(found))))),
-            instances,
-        )
+        boxes = BoxTable.from_instances([instances])
+        return self.apply(boxes[boxes.best_first(where(boxes.finite()))]).to_instances(1)[0]
 
-    def apply(self, found: Fields) -> Fields:
+    def apply(self, boxes: BoxTable) -> BoxTable:
         """Suppress finite boxes that are sorted best first, each image's apart."""
-        require_fields([self.needs], found)
         if self.score_threshold > 0:
-            found = take(found, where(found["scores"] > self.score_threshold))
-        boxes = found["bboxes"].float()  # mmcv's ops take nothing else
+            boxes = boxes[boxes.scores > self.score_threshold]
+        corners = boxes.bboxes.float()  # mmcv's ops take nothing else
         if self.offset:
-            boxes = boxes + boxes.new_tensor([0, 0, self.offset, self.offset])
-        groups = found["labels"] * 0 if self.class_agnostic else found["labels"]
-        if "images" in found:
-            groups = groups + found["images"] * 2**32
-        found = self.suppress(found, boxes, groups)
+            corners = corners + corners.new_tensor([0, 0, self.offset, self.offset])
+        groups = boxes.images * 2**32 + (0 if self.class_agnostic else boxes.labels.long())
+        boxes = self.suppress(boxes, corners, groups)
         if self.max_num > 0:
-            images = found.get("images", found["labels"].long() * 0)
-            found = take(found, first_of_each(images, every_row(found), self.max_num))
-        return found
+            boxes = boxes[first_of_each(boxes.images, boxes.indices(), self.max_num)]
+        return boxes
 
-    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> Fields:
+    def suppress(self, boxes: BoxTable, corners: Tensor, groups: Tensor) -> BoxTable:
         """Return the survivors, best first. Boxes of one group compete."""
         raise NotImplementedError
 
@@ -84,12 +68,12 @@ class NMS(Suppressor):
 
     find_leaders = staticmethod(nms_groups)
 
-    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> Fields:
-        leaders, ious = self.find_leaders(boxes, groups, self.iou_threshold)
-        return self.fuse(found, leaders, ious, where(leaders == every_row(found)))
+    def suppress(self, boxes: BoxTable, corners: Tensor, groups: Tensor) -> BoxTable:
+        leaders, ious = self.find_leaders(corners, groups, self.iou_threshold)
+        return self.fuse(boxes, leaders, ious, where(leaders == boxes.indices()))
 
-    def fuse(self, found: Fields, leaders: Tensor, ious: Tensor, survivors: Tensor) -> Fields:
-        return take(found, survivors)
+    def fuse(self, boxes: BoxTable, leaders: Tensor, ious: Tensor, survivors: Tensor) -> BoxTable:
+        return boxes[survivors]
 
 
 @TASK_UTILS.register_module()
@@ -105,26 +89,25 @@ class MNMS(NMS):
     tensor([[ 0.,  0., 10., 11.]])
     """
 
-    def fuse(self, found: Fields, leaders: Tensor, ious: Tensor, survivors: Tensor) -> Fields:
-        weights = self.weights(found, ious.unsqueeze(1))
-        boxes = found["bboxes"].to(weights.dtype)
-        offsets = boxes - boxes.index_select(0, leaders)  # so that a lone box stays exactly put
-        clues = {f"group_{name}": found[name] for name in ("edge_stds", "shifts") if name in found}
-        values = [offsets, offsets * offsets, *clues.values()]
+    def fuse(self, boxes: BoxTable, leaders: Tensor, ious: Tensor, survivors: Tensor) -> BoxTable:
+        weights = self.weights(boxes, ious.unsqueeze(1))
+        corners = boxes.bboxes.to(weights.dtype)
+        offsets = corners - corners.index_select(0, leaders)  # so that a lone box stays exactly put
+        columns = boxes.columns()
+        averaged = {f"group_{n}": columns[n] for n in ("edge_stds", "shifts") if n in columns}
+        values = [offsets, offsets * offsets, *averaged.values()]
         (moves, squares, *means), totals = group_means(values, weights, leaders, survivors)
-        kept = take(found, survivors)
-        return {
-            **kept,
-            "bboxes": kept["bboxes"] + moves,
-            # What the group says of the fused box's error, for its intervals.
-            "group_spreads": (squares - moves * moves).relu().sqrt(),
-            "group_weights": totals,
-            **dict(zip(clues, means, strict=True)),
-        }
+        kept = boxes[survivors]
+        return kept.replace(
+            bboxes=kept.bboxes + moves,
+            group_spreads=(squares - moves * moves).relu().sqrt(),
+            group_weights=totals,
+            **dict(zip(averaged, means, strict=True)),
+        )
 
-    def weights(self, found: Fields, ious: Tensor) -> Tensor:
+    def weights(self, boxes: BoxTable, ious: Tensor) -> Tensor:
         """Weigh each box (N, 1) or each edge (N, 4), given its (N, 1) IoU with its survivor."""
-        return found["scores"].unsqueeze(1) * ious
+        return boxes.scores.unsqueeze(1) * ious
 
 
 @TASK_UTILS.register_module()
@@ -135,8 +118,10 @@ class VarianceMNMS(MNMS):
     power: float = 2.0
     needs = "edge_stds"
 
-    def weights(self, found: Fields, ious: Tensor) -> Tensor:
-        return super().weights(found, ious) * found["edge_stds"].clamp(min=1e-4) ** -self.power
+    def weights(self, boxes: BoxTable, ious: Tensor) -> Tensor:
+        return (
+            super().weights(boxes, ious) * boxes.require("edge_stds").clamp(min=1e-4) ** -self.power
+        )
 
 
 @TASK_UTILS.register_module()
@@ -150,9 +135,9 @@ class VarianceVoting(MNMS):
     temperature: float = 0.01
     needs = "edge_stds"
 
-    def weights(self, found: Fields, ious: Tensor) -> Tensor:
+    def weights(self, boxes: BoxTable, ious: Tensor) -> Tensor:
         nearness = ((1 - ious).square() / -self.temperature).exp()
-        return nearness / found["edge_stds"].clamp(min=1e-4).square()
+        return nearness / boxes.require("edge_stds").clamp(min=1e-4).square()
 
 
 @dataclass
@@ -164,15 +149,14 @@ class SoftNMS(Suppressor):
     min_score: float = 1e-3
     method: str = "linear"
 
-    def suppress(self, found: Fields, boxes: Tensor, groups: Tensor) -> Fields:
+    def suppress(self, boxes: BoxTable, corners: Tensor, groups: Tensor) -> BoxTable:
         options = (self.iou_threshold, self.sigma, self.min_score, self.method)
-        boxes, groups = boxes.cpu(), groups.cpu()
-        scores = found["scores"].to("cpu", torch.float32, copy=True)
+        corners, groups = corners.cpu(), groups.cpu()
+        scores = boxes.scores.to("cpu", torch.float32, copy=True)
         kept = torch.zeros_like(scores, dtype=torch.bool)
         for group in groups.unique():
             members = where(groups == group)
-            decayed, order = soft_nms(boxes[members], scores[members], *options)
+            decayed, order = soft_nms(corners[members], scores[members], *options)
             scores[members[order]], kept[members[order]] = decayed[:, 4], True
-        device = found["scores"].device
-        found = {**found, "scores": scores.to(device)}
-        return take(found, best_first(found, where(kept.to(device))))
+        boxes = boxes.replace(scores=scores.to(boxes.images.device))
+        return boxes[boxes.best_first(where(kept).to(boxes.images.device))]

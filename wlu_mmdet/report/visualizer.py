@@ -23,6 +23,6 @@ class WLUVisualizer(DetLocalVisualizer):
     def _draw_instances(
         self, image: np.ndarray, instances: InstanceData, classes: Any, palette: Any
     ) -> np.ndarray:
-        if "edge_stds" not in instances and "edge_intervals" not in instances:
+        if "masks" in instances or not {"edge_stds", "edge_intervals"} & set(instances.keys()):
             return super()._draw_instances(image, instances, classes, palette)
         return np.array(draw_detections(Image.fromarray(image), instances, classes))

@@ -2,15 +2,15 @@
 
 import contextlib
 import copy
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from mmdet.models import RPN
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
+
+from ..models.loading import class_counts
 
 
 class ClassCountError(ValueError):
@@ -40,11 +40,8 @@ class ClassCountHook(Hook):
         model = getattr(runner.model, "module", runner.model)
         metainfo = getattr(dataset, "metainfo", {})
         classes = metainfo.get("thing_classes") or metainfo.get("classes")
-        if not classes or isinstance(model, RPN) or hasattr(model, "language_model"):
-            return  # proposals have no class, and a prompt brings its own
-        for name, head in model.named_modules():
-            count = getattr(head, "num_classes", len(classes))
-            if re.search(r"bbox_head(\.\d+)?$", name) and count != len(classes):
+        for name, count in class_counts(model):
+            if classes and count != len(classes):
                 raise ClassCountError(
                     f"model.{name}.num_classes is {count}, but the data have {len(classes)} "
                     "classes. Change it, or the dataset's metainfo.classes."

@@ -15,10 +15,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..compat.checkpoints import stored_classes
-from ..compat.config_text import LiteralConfig
 from ..compat.devices import CpuAmpOptimWrapper
 from ..data.labels import require_same_order
 from ..files import replacing
+from ..models import WLUDetector
+from ..settings.text import LiteralConfig
 from .accumulation import AccumulatingTrainLoop
 from .hooks import ClassCountHook, FiniteLossHook, divergence
 
@@ -52,7 +53,7 @@ class WLURunner(Runner):
     """
 
     def setup_env(self, env_cfg: dict) -> None:
-        self.cfg = LiteralConfig.of(self.cfg)  # before it is first dumped
+        self.cfg: Config = LiteralConfig.of(self.cfg)  # before it is first dumped
         # MMEngine's launcher selects a CUDA device even where there is none.
         if self.launcher == "pytorch" and get_device() == "cpu" and not is_distributed():
             torch.distributed.init_process_group("gloo")
@@ -63,7 +64,7 @@ class WLURunner(Runner):
             # Under `--tta`, a variable of this name in a base config would replace the model's.
             model.pop("data_preprocessor", None)
         built = super().build_model(_swapped(model, "DetTTAModel", "WLUTTAModel"))
-        if hasattr(built, "certificate"):
+        if isinstance(built, WLUDetector):
             built.cfg = self.cfg  # lets it refuse intervals at another input size
         return built
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmdet.structures import DetDataSample
@@ -11,16 +12,16 @@ from mmengine.fileio import load
 from mmengine.runner import find_latest_checkpoint
 from PIL import Image
 
+from ..data.loading import batches, labelled_images
 from ..data.scenes import CLASSES, write_scenes
 from ..files import digest, require_free, write_text
+from ..fitting.calibrate import calibrate
+from ..fitting.outputs import run_model
+from ..models.storage import load_detector
 from ..paths import config
 from ..report.drawing import draw_detections, grid
-from .calibrate import calibrate
-from .common.configs import copy_config, load_config
-from .common.datasets import batches, labelled_images
-from .common.models import load_detector
-from .common.outputs import run_model
-from .common.training import train
+from ..settings.files import copy_config, load_config
+from ..training.progress import train
 
 _TRAIN_IMAGES, _CALIBRATION_IMAGES, _VAL_IMAGES = 800, 300, 200
 _SHOWN_SCORE = 0.3
@@ -76,10 +77,10 @@ def _run(out: Path) -> DemoResult:
     calibrate(cfg, Path(find_latest_checkpoint(training.work_dir)), out, overwrite=True)
 
     cfg = load_config(out / "config.py")
+    model: Any
     model, images = load_detector(cfg, out / "model.pth"), labelled_images(cfg, "val")
     outputs = run_model(model, cfg, images, "Testing")
-    calibration = model.postprocessor().calibration
-    assert calibration
+    calibration: Any = model.wlu_plan().steps.calibration
     quality = outputs.interval_quality(model.test_cfg, calibration)
     with torch.no_grad():
         loaded = batches(cfg, images, range(len(images)), "Drawing")

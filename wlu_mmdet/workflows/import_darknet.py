@@ -11,9 +11,9 @@ from mmengine.config import Config
 from ..data.formats.reading import read_lines
 from ..models.darknet.cfg import Architecture, read_cfg
 from ..models.darknet.weights import load_weights, read_weights
+from ..models.storage import require_free_model, save_model
 from ..paths import config
-from .common.configs import load_config
-from .common.models import require_free_model, save_model
+from ..settings.files import load_config
 
 _NORM_EPS = 1e-5  # Darknet's
 

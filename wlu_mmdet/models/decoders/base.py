@@ -1,14 +1,13 @@
 """What ``WLUDetector`` needs to know about a head."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from mmdet.structures import SampleList
 from torch import Tensor, nn
 
-from ...postprocess import Fields, Frames
+from ...postprocess import BoxTable, ImageSizes, PostProcessor
 
 _DECODERS: dict[type, type["Decoder"]] = {}
 
@@ -17,24 +16,20 @@ class Decoder:
     """Subclasses give ``candidates``, and are registered with :func:`decodes`."""
 
     # The uncertainty that the head predicts by itself.
-    fields: frozenset[str] = frozenset()
-    # Keys of `test_cfg` to change for post-processing, so that plain NMS gives the stock result.
-    overrides: ClassVar[dict[str, Any]] = {}
+    columns: frozenset[str] = frozenset()
+    # The steps of `PostProcessor` to leave out, so that plain NMS gives the stock result.
+    skip: frozenset[str] = frozenset()
 
     def __init__(self, head: Any) -> None:
         self.head = head
 
-    def candidates(self, outputs: tuple, frames: Frames, test_cfg: Mapping[str, Any]) -> Fields:
-        """Decode what the stock head would suppress, for a whole batch.
+    @staticmethod
+    def accepts(head: Any) -> bool:
+        return True
 
-        Returns:
-            ``images``, float32 ``bboxes`` in input pixels, ``scores``, ``labels``, and the index
-            (``cells``, numbered through the levels) and centre (``origins``) of each one's cell.
-        """
+    def candidates(self, outputs: tuple, sizes: ImageSizes, test_cfg: PostProcessor) -> BoxTable:
+        """Decode what the stock head would suppress, in float32 input pixels, with its cells."""
         raise NotImplementedError
-
-    def loss(self, features: Sequence[Tensor], samples: SampleList) -> dict:
-        return self.head.loss(features, samples)
 
     def priors(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the anchors or points of all levels, and their (A, 1) strides."""
@@ -65,9 +60,7 @@ def decodes(*heads: type) -> Callable[[type[Decoder]], type[Decoder]]:
     return register
 
 
-def decoder_for(head: nn.Module) -> Decoder:
-    """Raise ``TypeError`` for any other head, even a subclass: it may decode differently."""
-    if type(head) not in _DECODERS:
-        supported = ", ".join(sorted(kind.__name__ for kind in _DECODERS))
-        raise TypeError(f"WLUDetector supports {supported}, not {type(head).__name__}.")
-    return _DECODERS[type(head)](head)
+def decoder_for(head: nn.Module | None) -> Decoder | None:
+    """Return none for a head without one, even for a subclass: it may decode differently."""
+    kind = _DECODERS.get(type(head))
+    return kind(head) if kind and kind.accepts(head) else None

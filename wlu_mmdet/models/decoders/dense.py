@@ -1,16 +1,14 @@
 """Heads that threshold class scores and keep the best ``nms_pre`` on each level."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
 from mmdet.models import ATSSHead, FCOSHead, GFLHead, RetinaHead, RTMDetHead, RTMDetSepBNHead
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from ...ops import box_centres
-from ...postprocess import Fields, Frames
-from ...postprocess.fields import best_first, every_row, first_of_each, take
+from ...postprocess import BoxTable, ImageSizes, PostProcessor
+from ...postprocess.table import first_of_each
 from .base import Decoder, decodes, flattened
 
 
@@ -18,12 +16,13 @@ from .base import Decoder, decodes, flattened
 class DenseDecoder(Decoder):
     """For outputs of class maps, box maps and perhaps centerness maps."""
 
-    overrides: ClassVar = dict(nms_pre=-1, clip_unfused=False)
+    skip = frozenset({"nms_pre", "clip"})
 
-    def __init__(self, head: Any) -> None:
-        super().__init__(head)
-        if head.cls_out_channels != head.num_classes or hasattr(head.loss_cls, "get_activation"):
-            raise TypeError("WLUDetector needs class scores from a sigmoid, not from a softmax.")
+    @staticmethod
+    def accepts(head: Any) -> bool:
+        """Whether the class scores come from a sigmoid."""
+        own_activation = hasattr(head.loss_cls, "get_activation")
+        return head.cls_out_channels == head.num_classes and not own_activation
 
     def boxes(self, priors: Tensor, strides: Tensor, predictions: Tensor) -> Tensor:
         """Decode (N, 4) boxes in input pixels from N rows of the box maps."""
@@ -33,31 +32,29 @@ class DenseDecoder(Decoder):
         """Whether the stock head clips its candidates to the input."""
         return getattr(self.head.bbox_coder, "clip_border", True)
 
-    def candidates(self, outputs: tuple, frames: Frames, test_cfg: Mapping[str, Any]) -> Fields:
+    def candidates(self, outputs: tuple, sizes: ImageSizes, test_cfg: PostProcessor) -> BoxTable:
         class_maps, box_maps, *factor_maps = outputs
         shapes, start, levels = self.head.num_base_priors, 0, []
         for level, class_map in enumerate(class_maps):
             scores = flattened([class_map], self.head.num_classes).sigmoid()
-            images, anchors, labels = (scores > test_cfg.get("score_thr", 0)).nonzero().unbind(1)
+            images, anchors, labels = (scores > test_cfg.score_thr).nonzero().unbind(1)
             groups, chosen = images * len(class_maps) + level, scores[images, anchors, labels]
-            levels.append(
-                dict(images=groups, anchors=anchors + start, labels=labels, scores=chosen)
-            )
+            # Until the best of each level are chosen, a level is an image, and a box its anchor.
+            levels.append(BoxTable(groups, anchors + start, chosen, labels))
             start = start + scores.size(1)
-        found = {name: torch.cat([level[name] for level in levels]) for name in levels[0]}
-        rows = best_first(found, every_row(found))
-        found = take(found, first_of_each(found["images"], rows, test_cfg.get("nms_pre", -1)))
+        best = BoxTable.cat(levels)
+        best = best[first_of_each(best.images, best.best_first(best.indices()), test_cfg.per_level)]
 
-        images, anchors = found["images"] // len(class_maps), found.pop("anchors")
+        images, anchors, scores = best.images // len(class_maps), best.bboxes, best.scores
         priors, strides = (values.index_select(0, anchors) for values in self.priors(class_maps))
         predictions = flattened(box_maps, int(box_maps[0].size(1)) // shapes)[images, anchors]
         boxes = self.boxes(priors, strides, predictions)
         if self.clips():
-            boxes = boxes.relu().minimum(frames.inputs.index_select(0, images))
+            boxes = boxes.relu().minimum(sizes.inputs.index_select(0, images))
         for maps in factor_maps:
-            found["scores"] = found["scores"] * flattened(maps, 1)[images, anchors, 0].sigmoid()
+            scores = scores * flattened(maps, 1)[images, anchors, 0].sigmoid()
         origins = box_centres(priors) if priors.size(1) == 4 else priors
-        return dict(found, images=images, bboxes=boxes, cells=anchors // shapes, origins=origins)
+        return BoxTable(images, boxes, scores, best.labels, anchors // shapes, origins)
 
 
 @decodes(GFLHead)

@@ -11,12 +11,13 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from ...ops.variances import std_logits_to_variance_logits
-from ...postprocess import Frames, PostProcessor, by_image
+from ...postprocess import ImageSizes, PostProcessor
+from ...postprocess.keys import require_known
+from ..loading import LoadCheck
 from ..losses import LikelihoodLoss
 from .decode import yolo_candidates
 from .loss import yolo_losses
 from .targets import require_stock_parts
-from .untrained import watch_loading
 
 # That of a position spread evenly over its cell, which is all that an untrained head knows.
 _INITIAL_VARIANCE = 1 / 12
@@ -60,7 +61,8 @@ class GaussianYOLOV3Head(YOLOV3Head):
                 )
         require_stock_parts(self)
         PostProcessor(self.test_cfg or {})  # a mistake in test_cfg fails now, not after training
-        watch_loading(self)
+        require_known(self.test_cfg or {}, others_read_it=False)
+        self.load_check = LoadCheck(self)
 
     def _init_layers(self) -> None:
         super()._init_layers()
@@ -93,6 +95,7 @@ class GaussianYOLOV3Head(YOLOV3Head):
         batch_img_metas: Sequence[dict],
         batch_gt_instances_ignore: Sequence[InstanceData | None] | None = None,
     ) -> dict[str, list[Tensor]]:
+        self.load_check.clear()
         return yolo_losses(
             self, pred_maps, variance_maps, batch_gt_instances, batch_gt_instances_ignore
         )
@@ -106,7 +109,8 @@ class GaussianYOLOV3Head(YOLOV3Head):
         rescale: bool = False,
         with_nms: bool = True,
     ) -> list[InstanceData]:
-        cfg = self.test_cfg if cfg is None else cfg
-        candidates = yolo_candidates(self, pred_maps, variance_maps, cfg)
-        frames = Frames.of(batch_img_metas, rescale, pred_maps[0].device)
-        return by_image(PostProcessor(cfg)(candidates, frames, with_nms), len(batch_img_metas))
+        self.load_check.require_filled()
+        steps = PostProcessor(self.test_cfg if cfg is None else cfg)
+        sizes = ImageSizes.of(batch_img_metas, rescale, pred_maps[0].device)
+        candidates = yolo_candidates(self, pred_maps, variance_maps, steps)
+        return steps.select(candidates, sizes, with_nms).to_instances(len(batch_img_metas))

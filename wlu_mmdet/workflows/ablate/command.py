@@ -14,17 +14,18 @@ from mmengine.device import get_device
 from mmengine.structures import InstanceData
 from PIL import Image
 
+from ...calibration.fit import fit_calibration
 from ...data.images import read_image
+from ...data.loading import labelled_images, split_off
+from ...evaluation.timing import hardware
 from ...files import digest, require_free, write_text
+from ...fitting.outputs import run_model
+from ...models.storage import load_detector, plugin_config
 from ...postprocess import PostProcessor
+from ...postprocess.pipeline import fusing, with_keys
 from ...report.ablation import html_page, markdown
 from ...report.drawing import draw_detections
-from ..common.configs import copy_config
-from ..common.conformal import fit_calibration
-from ..common.datasets import labelled_images, split_off
-from ..common.models import load_detector
-from ..common.outputs import run_model
-from ..common.timing import hardware
+from ...settings.files import copy_config
 from . import measure
 from .measure import FIXED_SCORE, Variant
 from .rows import BASELINE, PAPER, POST_PROCESSING_ROWS, TRAINED_ROWS, TUNED_BASELINE
@@ -87,7 +88,7 @@ def ablate(
         shown=shown.name,
         uncertainty=measure.uncertainty(shown),
         delta_sweep=measure.delta_sweep(shown)
-        if "variances" in shown.trials[0].test.candidates
+        if shown.trials[0].test.candidates.variances is not None
         else [],
     )
     results = json.loads(json.dumps(results), parse_constant=lambda _: None)  # JSON has no NaN
@@ -113,22 +114,30 @@ def _trained_variants(
 
 
 def _post_processing_variants(cfg: Config, checkpoint: Path, images: BaseDataset) -> list[Variant]:
+    cfg = plugin_config(cfg)
     outputs = run_model(load_detector(cfg, checkpoint), cfg, images, "Test data")
     trial, own = Trial(copy_config(cfg), checkpoint, None, outputs), cfg.model.test_cfg
     rows = [Variant(row.name, [trial], row.test_cfg(own)) for row in POST_PROCESSING_ROWS]
     rows.append(Variant("As configured", [trial], own.to_dict()))
-    return [row for row in rows if PostProcessor(row.test_cfg).needs <= set(outputs.candidates)]
+    if "nms" in outputs.skip:  # we see only this detector's final boxes
+        return rows[-1:]
+    columns = outputs.candidates.columns().keys()
+    return [row for row in rows if PostProcessor(row.test_cfg).needs <= columns]
 
 
 def _interval_quality(variant: Variant) -> dict[str, Any] | None:
     """Check a checkpoint's own intervals, or ones from the first model's tuning split."""
     trial = variant.trials[0]
+    calibration: Any
     if trial.tuning is None:
-        calibration = trial.model().postprocessor().calibration
+        calibration = trial.model().wlu_plan().steps.calibration
     else:
         try:
             halves = map(trial.tuning.subset, split_off(len(trial.tuning), 1 / 3))
-            calibration = fit_calibration(next(halves), next(halves), variant.test_cfg)
+            tuning, held_out = (half.matched(variant.test_cfg) for half in halves)
+            calibration = fit_calibration(
+                tuning, held_out, PostProcessor(variant.test_cfg).coverage
+            )
         except ValueError:  # too few images or boxes
             return None
     quality = calibration and trial.test.interval_quality(variant.test_cfg, calibration)
@@ -143,17 +152,19 @@ def _example(variant: Variant, images: BaseDataset) -> dict[str, Image.Image]:
     image = Image.fromarray(
         read_image(images.get_data_info(row)["img_path"])[..., ::-1].astype("uint8")
     )
-    threshold = dict(iou_threshold=variant.test_cfg["nms"]["iou_threshold"])
+    threshold = fusing(variant.test_cfg, "nms")
     pictures = {}
     for title, nms in (
         ("Candidates", None),
         ("NMS", threshold),
         ("M-NMS", dict(threshold, type="MNMS")),
     ):
-        found = outputs.detect({**variant.test_cfg, "nms": nms, "max_per_img": -1})
-        shown = (found["images"] == row) & (found["scores"] >= (FIXED_SCORE if nms else 0.05))
+        detections = outputs.detect(with_keys(variant.test_cfg, nms=nms, max_per_img=-1))
+        shown = (detections["images"] == row) & (
+            detections["scores"] >= (FIXED_SCORE if nms else 0.05)
+        )
         fields = ("bboxes", "labels", "scores") if nms else ("bboxes", "labels")
-        boxes = InstanceData(**{name: torch.from_numpy(found[name][shown]) for name in fields})
+        boxes = InstanceData(**{name: torch.from_numpy(detections[name][shown]) for name in fields})
         pictures[title] = draw_detections(
             image, boxes, images.metainfo["classes"], 640 / max(image.size)
         )

@@ -19,12 +19,12 @@ from ...evaluation.errors import (
 from ...evaluation.matching import match
 from ...evaluation.metric import IOUS
 from ...evaluation.precision import average_precision, resamples, with_interval
-from ..common.outputs import DELTAS, Outputs
-from ..common.timing import median_seconds
+from ...evaluation.timing import milliseconds_per_image
+from ...fitting.outputs import Outputs
+from ...postprocess.rescore import DELTAS
 from .trials import Trial
 
 FIXED_SCORE = 0.3
-_TIMED_IMAGES = 16
 
 
 @dataclass
@@ -93,18 +93,18 @@ def false_positives(variants: Sequence[Variant]) -> list[dict[str, Any]]:
 @torch.no_grad()
 def costs(variants: Sequence[Variant], images: BaseDataset) -> list[dict[str, Any]]:
     """Count parameters and FLOPs, and time one image from the network's input to detections."""
-    batches = [pseudo_collate([images[i]]) for i in range(min(len(images), _TIMED_IMAGES))]
-    rows, jobs = [], []
+    rows, models = [], []
     for variant in variants:
-        model = variant.trials[0].model()
-        model.test_cfg, model.certificate = variant.test_cfg, None  # no row pays for intervals
+        model: Any = variant.trials[0].model()
+        model.cfg.model.test_cfg = variant.test_cfg
+        model.adopt_calibration(None, model.cfg)  # no row pays for intervals
         with FlopCounterMode(display=False) as counter:
-            model.test_step(batches[0])
+            model.test_step(pseudo_collate([images[0]]))
         parameters = sum(parameter.numel() for parameter in model.parameters())
         rows.append(dict(parameters=parameters, flops=counter.get_total_flops()))
-        jobs.append(lambda model=model: [model.test_step(batch) for batch in batches])
-    seconds = median_seconds(jobs, model.data_preprocessor.device, rounds=5)
-    return [dict(row, ms=1e3 * s / len(batches)) for row, s in zip(rows, seconds, strict=True)]
+        models.append(model)
+    times = milliseconds_per_image(models, images)
+    return [dict(row, ms=ms) for row, ms in zip(rows, times, strict=True)]
 
 
 def uncertainty(variant: Variant) -> dict[str, Any]:
@@ -125,9 +125,9 @@ def delta_sweep(variant: Variant) -> list[dict[str, float]]:
     """Give mAP, AP75 and APm at each delta, as means over seeds."""
 
     def scores(outputs: Outputs, test_cfg: Mapping[str, Any]) -> list[float]:
-        found = outputs.detect(test_cfg)
+        detections = outputs.detect(test_cfg)
         ap, medium = (
-            average_precision(match(found, outputs.objects, area=a)) for a in ("all", "medium")
+            average_precision(match(detections, outputs.objects, area=a)) for a in ("all", "medium")
         )
         return [ap.mean(), ap[5], medium.mean()]
 

@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 
 from ...paths import config
+from ...postprocess.pipeline import fusing, with_keys
 
 BASELINE, TUNED_BASELINE, PAPER = "YOLOv3", "YOLOv3, tuned weight", "YOLO-wLU"
 
@@ -32,8 +33,8 @@ class Row:
         """Put the method's rescoring and suppression among a config's own thresholds."""
         method = self._model.test_cfg.to_dict()
         rescore = method.get("rescore")
-        nms = {**method["nms"], "iou_threshold": own.nms.iou_threshold}
-        return {**own.to_dict(), "rescore": rescore, "nms": nms, "correct_edges": False}
+        nms = {**method["nms"], "iou_threshold": fusing(own).get("iou_threshold", 0.45)}
+        return with_keys(own.to_dict(), rescore=rescore, nms=nms, correct_edges=False)
 
 
 TRAINED_ROWS = (

@@ -11,16 +11,16 @@ import torch
 from mmengine.config import Config
 
 from ...compat.checkpoints import load_file
-from ...data.pipelines import innermost
+from ...data.loading import labelled_images, split_off
 from ...files import replacing
+from ...fitting.outputs import Outputs, run_model
 from ...models import WLUDetector
-from ...postprocess import Frames
+from ...models.storage import load_detector, plugin_config
+from ...postprocess import BoxTable, ImageSizes
+from ...settings.files import copy_config
+from ...settings.pipelines import innermost
+from ...training.progress import train
 from ...training.runner import latest_checkpoint
-from ..common.configs import copy_config
-from ..common.datasets import labelled_images, split_off
-from ..common.models import load_detector
-from ..common.outputs import Outputs, run_model
-from ..common.training import train
 
 TUNING_SHARE = 0.15
 _WEIGHT_STEP, _MAX_STEPS = 4, 3
@@ -40,7 +40,7 @@ class Trial:
     test: Outputs
 
     def model(self) -> WLUDetector:
-        return load_detector(self.cfg, self.checkpoint)
+        return load_detector(plugin_config(self.cfg), self.checkpoint)
 
 
 class Trials:
@@ -88,9 +88,13 @@ class Trials:
             test = run_model(model, cfg, self.test_images, "Test data")
             with replacing(stored) as scratch:
                 torch.save(
-                    [(o.candidates, tuple(o.frames), o.objects) for o in (tuning, test)], scratch
+                    [(o.candidates.columns(), tuple(o.sizes), o.objects) for o in (tuning, test)],
+                    scratch,
                 )
-        tuning, test = (Outputs(c, Frames(*f), objects) for c, f, objects in load_file(stored))
+        tuning, test = (
+            Outputs(BoxTable(**columns), ImageSizes(*sizes), objects)
+            for columns, sizes, objects in load_file(stored)
+        )
         return Trial(cfg, checkpoint, tuning, test)
 
     def tune_weight(self, head: Mapping[str, Any]) -> dict[float, float]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..common.timing import median_seconds
+from ...evaluation.timing import median_seconds
 
 Job = Callable[[], object]
 
@@ -23,7 +23,6 @@ class Comparison:
     reference: Job
     against: str
     rounds: int
-    target: float | None = None
     repeats: int = 1
 
     def run(self, device: torch.device) -> dict[str, Any]:
@@ -37,7 +36,6 @@ class Comparison:
             ms=ours,
             reference_ms=reference,
             ratio=ours / reference,
-            target=self.target,
             peak_mb=peak_bytes(self.ours, device) / 1e6,
             reference_peak_mb=peak_bytes(self.reference, device) / 1e6,
         )

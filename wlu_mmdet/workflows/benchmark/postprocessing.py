@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 
 from ...models import WLUDetector
-from ...postprocess import MNMS, Frames, PostProcessor, by_image
-from ...postprocess.intervals import CLUES, Calibration
+from ...postprocess import MNMS, BoxTable, ImageSizes, PostProcessor
+from ...postprocess.pipeline import fusing, with_keys
 from .comparison import Comparison
 
 
@@ -21,7 +22,7 @@ class RealOutputs:
     """A model's features and output maps for some prepared images."""
 
     @torch.no_grad()
-    def __init__(self, model: WLUDetector, prepared: Sequence[dict]) -> None:
+    def __init__(self, model: Any, prepared: Sequence[dict]) -> None:
         pixels = [torch.from_numpy(each["img"]).permute(2, 0, 1) for each in prepared]
         inputs = model.data_preprocessor(dict(inputs=pixels))["inputs"]
         self.model, self.metas, self.device = model, list(prepared), inputs.device
@@ -30,22 +31,22 @@ class RealOutputs:
         # The stock head would change channels-last maps in place.
         self.plain = [[level.contiguous() for level in maps] for maps in self.outputs]
 
-        self.nms = dict(type="nms", iou_threshold=model.test_cfg.nms.get("iou_threshold", 0.45))
-        self.stock_cfg = ConfigDict({**model.test_cfg, "nms": self.nms})
-        own = model.postprocessor()
-        fusing = (
-            model.test_cfg.nms if isinstance(own.suppress, MNMS) else dict(self.nms, type="MNMS")
+        self.nms = fusing(model.test_cfg, "nms")
+        self.stock_cfg = ConfigDict(with_keys(model.test_cfg, nms=self.nms))
+        self.source: Any = model.wlu_plan().source
+        own = model.wlu_plan().steps
+        test_cfg = (
+            model.test_cfg if own.fuses else with_keys(model.test_cfg, nms=fusing(model.test_cfg))
         )
-        stand_in = Calibration(torch.zeros(CLUES, 2), torch.ones(9999, 5))  # values cost no time
-        self.postprocess = model.postprocessor_for(
-            {**model.test_cfg, "nms": fusing}, own.calibration or stand_in
-        )
+        self.postprocess = PostProcessor(test_cfg, own.calibration, self.source.skip)
+
+    def _candidates(self, steps: PostProcessor) -> tuple[BoxTable, ImageSizes]:
+        sizes = ImageSizes.of(self.metas, True, self.device)
+        return self.source.decode(self.model, self.features, self.outputs, sizes, steps), sizes
 
     @torch.inference_mode()
     def ours(self) -> list[InstanceData]:
-        frames = Frames.of(self.metas, True, self.device)
-        candidates = self.model.decode(self.outputs, self.features, frames, self.model.test_cfg)
-        return by_image(self.postprocess(candidates, frames), len(self.metas))
+        return self.postprocess(*self._candidates(self.postprocess)).to_instances(len(self.metas))
 
     @torch.inference_mode()
     def stock(self) -> list[InstanceData]:
@@ -60,12 +61,12 @@ class RealOutputs:
     @torch.no_grad()
     def best_candidates(self, count: int) -> InstanceData:
         """Return the best candidates with no threshold, laid out again beside them if too few."""
-        frames = Frames.of(self.metas, True, self.device)
-        found = self.model.decode(self.outputs, self.features, frames, dict(score_thr=0))
-        (best,) = by_image(PostProcessor(dict(nms_pre=count))(found, frames), 1)
+        steps = PostProcessor(dict(nms_pre=count))
+        candidates, sizes = self._candidates(steps)
+        (best,) = steps(candidates, sizes).to_instances(1)
         index = torch.arange(count, device=self.device)
         best, copies = best[index % len(best)], index[:, None] // len(best)
-        boxes = best.bboxes + copies * frames.limits * best.bboxes.new_tensor([1, 0, 1, 0])
+        boxes = best.bboxes + copies * sizes.limits * best.bboxes.new_tensor([1, 0, 1, 0])
         return InstanceData(bboxes=boxes, scores=best.scores, labels=best.labels)
 
 
@@ -73,20 +74,20 @@ def comparisons(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Compar
     batch, singles = RealOutputs(model, prepared), [RealOutputs(model, [each]) for each in prepared]
     steps = "Decode" + " + variance branch" * bool(model.variance_branch)
     steps += " + score" * bool(batch.postprocess.rescore)
-    work, against, count = f"{steps} + M-NMS + intervals", "decode + NMS", len(prepared)
-    yield Comparison(f"{work}, batch {count}", batch.ours, batch.stock, against, 30, target=0.7)
+    steps += " + M-NMS" + " + intervals" * bool(batch.postprocess.calibration)
+    work, against, count = steps, "decode + NMS", len(prepared)
+    yield Comparison(f"{work}, batch {count}", batch.ours, batch.stock, against, 30)
     yield Comparison(
         f"{work}, batch 1",
         lambda: [each.ours() for each in singles],
         lambda: [each.stock() for each in singles],
         against,
         30,
-        target=1.0,
         repeats=count,
     )
 
     sets = [each.best_candidates(1000) for each in singles]
-    mnms, work = MNMS(batch.nms["iou_threshold"]), "MNMS alone, 1,000 candidates"
+    mnms, work = MNMS(batch.nms.get("iou_threshold", 0.45)), "MNMS alone, 1,000 candidates"
 
     def fused() -> list:
         return list(map(mnms, sets))
@@ -97,9 +98,9 @@ def comparisons(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Compar
     def by_library() -> list:
         return [_weighted_fusion(each, mnms.iou_threshold) for each in sets]
 
-    yield Comparison(work, fused, plain, "batched_nms", 30, target=2, repeats=count)
+    yield Comparison(work, fused, plain, "batched_nms", 30, repeats=count)
     if importlib.util.find_spec("ensemble_boxes"):
-        yield Comparison(work, fused, by_library, "ensemble_boxes", 3, target=0.05, repeats=count)
+        yield Comparison(work, fused, by_library, "ensemble_boxes", 3, repeats=count)
 
 
 def growth(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]:
@@ -113,8 +114,10 @@ def growth(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]
         )
 
 
-def _weighted_fusion(found: InstanceData, iou_threshold: float) -> object:
+def _weighted_fusion(candidates: InstanceData, iou_threshold: float) -> object:
     from ensemble_boxes import non_maximum_weighted
 
-    boxes, scores, labels = (found[name].cpu().numpy() for name in ("bboxes", "scores", "labels"))
+    boxes, scores, labels = (
+        candidates[name].cpu().numpy() for name in ("bboxes", "scores", "labels")
+    )
     return non_maximum_weighted([boxes / np.max(boxes)], [scores], [labels], iou_thr=iou_threshold)

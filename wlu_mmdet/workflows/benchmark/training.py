@@ -21,7 +21,6 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
             _step("yolov3_d53_416", boxes, 80, device),
             "YOLOV3Head",
             rounds=7,
-            target=0.35,
         )
 
 

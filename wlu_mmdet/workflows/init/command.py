@@ -17,7 +17,8 @@ from ...data.discovery import find_splits
 from ...data.labels import LabelError, name_key
 from ...files import require_free, write_text
 from ...report.tables import Table
-from ..common.configs import config_text, load_config, python_literal
+from ...settings.files import load_config
+from ...settings.text import config_text, python_literal
 from .classes import Classes, choose_classes
 from .pace import seconds_per_step, validation_steps
 from .recipe import Recipe, choose_recipe, relative_sizes
@@ -79,7 +80,7 @@ def init(
     training = chosen.only_learnt(splits["train"].images)
     if not relative_sizes(training):
         raise LabelError(splits["train"].labels.source, "", "it has no boxes to train on.")
-    recipe = choose_recipe(training, kind != "cpu", pretrained=bool(start))
+    recipe = choose_recipe(training, kind != "cpu", start.parameters if start else None)
     limits = _limits(splits, chosen, notes)
     pace = f"There is no {kind} device here, so the time that it takes was not measured."
     if here:

@@ -11,7 +11,7 @@ from mmengine.optim import build_optim_wrapper
 
 from ...data.dataset import instances_of
 from ...data.labels import match_classes
-from ..common.timing import median_seconds
+from ...evaluation.timing import median_seconds
 from .splits import Part
 
 _FORWARD_SHARE = 0.4  # of a training step, for an image that is only validated

@@ -28,17 +28,27 @@ class Recipe:
         return int(np.clip(self.iterations // 20, 2, 1000))
 
 
-def choose_recipe(images: Sequence[LabelledImage], gpu: bool, pretrained: bool = False) -> Recipe:
-    """Unless ``pretrained``, take COCO's Darknet-53 for a GPU and a new small network for a CPU."""
+def choose_recipe(
+    images: Sequence[LabelledImage], gpu: bool, pretrained: int | None = None
+) -> Recipe:
+    """Take COCO's Darknet-53 for a GPU and a new small network for a CPU.
+
+    Args:
+        pretrained: The number of parameters of another model to start from.
+    """
     least, most = (416, 832) if gpu else (320 if pretrained else 256, 512)
     size = max(least, 32 * math.ceil(_size_that_keeps_objects(images) / 32))
     crop = most if size > most else None
     if gpu:
-        base, batch_size, learning_rate = "yolo_wlu_d53_416_finetune", 8, 0.0005
+        base, batch_size, pretrained = "yolo_wlu_d53_416_finetune", 8, pretrained or 62_000_000
         seen = np.clip(60 * len(images), 12_000, 1_000_000)
     else:
-        base, batch_size, learning_rate = "yolo_wlu_tiny", 4, 0.002 if pretrained else 0.008
+        base, batch_size = "yolo_wlu_tiny", 4
         seen = np.clip(36 * len(images), 4_000, 60_000)
+    # AdamW's rate for a million parameters was measured. Larger networks take smaller steps.
+    learning_rate = (
+        round(np.clip(2 / pretrained**0.5, 1e-4, 2e-3).item(), 5) if pretrained else 0.008
+    )
     iterations = 100 * math.ceil(seen / batch_size / 100)
     return Recipe(base, size, crop, batch_size, iterations, learning_rate, gpu)
 

@@ -6,27 +6,31 @@ from typing import Any
 
 from mmengine.config import Config
 
-from ...models.detector import BRANCH_FIELDS
-from ...postprocess.pipeline import without_steps_that_need
-from ..common.configs import load_config
-from ..common.models import build_detector, plugin_config, read_checkpoint
-from ..common.stored_config import stored_config
+from ...models.storage import build_detector, plugin_config, read_checkpoint
+from ...models.variance_branch import BRANCH_COLUMNS
+from ...postprocess.keys import box_section
+from ...postprocess.pipeline import fusing, with_keys, without_steps_that_need
+from ...settings.files import load_config
+from ...settings.stored import stored_config
 
 
 @dataclass
 class Start:
     checkpoint: str
     cfg: Config
+    decoded: bool  # whether we have a decoder for its head
+    parameters: int
 
     def model(self, num_classes: int) -> dict[str, Any]:
         """Return the settings of this detector for other classes, with what we add to its kind."""
         model = _for_classes(self.cfg.model.to_dict(), num_classes)
         model.pop("variance_branch", None)  # training would outdate it
         model.get("data_preprocessor", {}).pop("batch_augments", None)
-        test_cfg = without_steps_that_need(model["test_cfg"], BRANCH_FIELDS)
-        test_cfg.pop("intervals", None)
-        test_cfg["nms"] = dict(type="MNMS", iou_threshold=test_cfg["nms"]["iou_threshold"])
-        if model["bbox_head"]["type"] == "YOLOV3Head":
+        test_cfg = without_steps_that_need(model["test_cfg"], BRANCH_COLUMNS)
+        box_section(test_cfg).pop("intervals", None)
+        if self.decoded:  # `wlu upgrade` finds out for the others
+            test_cfg = with_keys(test_cfg, nms=fusing(test_cfg))
+        if self.decoded and model["bbox_head"]["type"] == "YOLOV3Head":
             loss = dict(type="NLLTanhLoss")
             model["bbox_head"].update(type="GaussianYOLOV3Head", loss_xy=loss, loss_wh=loss)
             test_cfg["rescore"] = dict(type="UncertaintyScore", delta=1e-4)
@@ -34,11 +38,12 @@ class Start:
 
 
 def open_start(checkpoint: str, config: str | None) -> Start:
-    """Raise ``ValueError`` unless the checkpoint fills the model of its config."""
+    """Raise an error unless the checkpoint fills the model of its config."""
     stored = read_checkpoint(checkpoint)
     cfg = plugin_config(load_config(config) if config else stored_config(stored))
-    build_detector(cfg, stored, "cpu")
-    return Start(checkpoint if "://" in checkpoint else str(Path(checkpoint).resolve()), cfg)
+    path = checkpoint if "://" in checkpoint else str(Path(checkpoint).resolve())
+    model = build_detector(cfg, stored, "cpu")
+    return Start(path, cfg, bool(model.head_decoder), sum(p.numel() for p in model.parameters()))
 
 
 def _for_classes(settings: Any, count: int) -> Any:

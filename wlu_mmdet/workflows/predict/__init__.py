@@ -1,6 +1,5 @@
-"""From images to detections: ``Predictor`` in Python, and ``wlu predict`` on files."""
+"""``wlu predict``: detect objects in images, folders and videos."""
 
 from .command import predict
-from .predictor import Predictor
 
-__all__ = ["Predictor", "predict"]
+__all__ = ["predict"]

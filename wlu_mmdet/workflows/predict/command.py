@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from ...data.images import read_image
 from ...files import replacing
+from ...predictor import Predictor
 from ...report.drawing import draw_detections, grid
 from .inputs import Video, find_inputs, is_video
-from .predictor import Predictor
 from .results import Results
 
 _CANDIDATE_SCORE = 0.05

@@ -2,23 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from mmdet.registry import MODELS
-from mmengine.config import Config
-from mmengine.dataset import BaseDataset, pseudo_collate
-from mmengine.model import revert_sync_batchnorm
 
+from ...calibration.linear import Calibration
 from ...evaluation.precision import average_precision, resamples, with_interval
-from ...models.detector import WLUDetector
-from ...postprocess.intervals import Calibration
+from ...fitting.outputs import Outputs
 from ...report.intervals import coverage_table
 from ...report.tables import Table, interval, number
-from ..common.outputs import Outputs
-from ..common.timing import median_seconds
 
 
 @dataclass
@@ -49,21 +41,6 @@ class UpgradeResult:
         )
         tables = [accuracy, coverage_table(self.intervals)]
         return "\n".join([*self.notes, "", *(table.markdown() for table in tables)])
-
-
-@torch.no_grad()
-def milliseconds(given: Config, upgraded: WLUDetector, images: BaseDataset) -> list[float]:
-    """Time the detector that the given config builds, and ours, from input to detections."""
-    device = upgraded.data_preprocessor.device
-    before = revert_sync_batchnorm(MODELS.build(given.model))
-    shapes = {name: value.shape for name, value in before.state_dict().items()}
-    state = {k: v for k, v in upgraded.state_dict().items() if shapes.get(k) == v.shape}
-    before.load_state_dict(state, strict=False)
-    models = (before.to(device, memory_format=torch.channels_last).eval(), upgraded)
-    loaded = [pseudo_collate([images[row]]) for row in range(min(len(images), 8))]
-    jobs = [partial(model.test_step, batch) for batch in loaded for model in models]
-    seconds = np.reshape(median_seconds(jobs, device, rounds=9), (-1, len(models)))
-    return (1e3 * seconds.mean(axis=0)).tolist()
 
 
 def before_and_after(

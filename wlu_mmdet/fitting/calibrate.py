@@ -5,11 +5,14 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from ..postprocess.intervals import Coverage
-from .common.conformal import fit_calibration
-from .common.datasets import labelled_images, require_unseen, split_off
-from .common.models import load_detector, plugin_config, require_free_model, save_model
-from .common.outputs import DELTAS, run_model
+from ..calibration.fit import fit_calibration
+from ..data.loading import labelled_images, require_unseen, split_off
+from ..models.storage import load_detector, plugin_config, require_free_model, save_model
+from ..postprocess.coverage import Coverage
+from ..postprocess.keys import flattened
+from ..postprocess.pipeline import with_keys
+from ..postprocess.rescore import DELTAS
+from .outputs import earliest_source, first_batches, run_model
 
 MAX_IMAGES = 3000  # more would not move a quantile that matters
 
@@ -53,30 +56,31 @@ def calibrate(
     """
     require_free_model(out, overwrite)
     cfg = plugin_config(cfg)
-    test_cfg = cfg.model.test_cfg
-    test_cfg.intervals = dict(vars(coverage))
+    test_cfg = with_keys(cfg.model.test_cfg, intervals=dict(vars(coverage)))
     split = "calib" if cfg.get("calib_dataloader") else "val"
     images = labelled_images(cfg, split)
     require_unseen(cfg, images)
     model = load_detector(cfg, checkpoint)
-    if model.variance_branch and not model.has_fitted_branch():
+    if model.variance_branch and not model.fitted_branch():
         raise ValueError("Training outdated this model's variance branch. Run `wlu upgrade`.")
     parts = split_off(len(images), 1 / 3, at_most=MAX_IMAGES)
-    tuning, held_out = (run_model(model, cfg, images, "Calibrating", rows) for rows in parts)
+    source = earliest_source(model, first_batches(model, cfg, images))
+    tuning, held_out = (
+        run_model(model, cfg, images, "Calibrating", rows, source) for rows in parts
+    )
 
     delta = None
-    if (test_cfg.get("rescore") or {}).get("type") == "UncertaintyScore":
+    if (rescore := flattened(test_cfg).get("rescore")) and rescore["type"] == "UncertaintyScore":
         # mAP is blind to a delta that sinks every score, but users' thresholds are not. So it
         # may halve the scores of a tenth of the likely objects at most.
-        products = tuning.likely_objects(test_cfg)["variances"].prod(dim=1)
+        products = tuning.likely_objects(test_cfg).require("variances").prod(dim=1)
         deltas = [delta for delta in DELTAS[::-1] if (products > delta).sum() <= len(products) / 10]
-        # The mildest comes first, and so wins ties.
-        options = [dict(test_cfg.rescore, delta=delta) for delta in deltas or [1.0]]
-        test_cfg.rescore = max(options, key=lambda r: tuning.mean_ap({**test_cfg, "rescore": r}))
-        delta = test_cfg.rescore["delta"]
-    model.test_cfg = test_cfg
-    calibration = fit_calibration(tuning, held_out, test_cfg)
-    model.certify(calibration, cfg)
+        options = {d: with_keys(test_cfg, rescore=dict(rescore, delta=d)) for d in deltas or [1.0]}
+        delta = max(options, key=lambda d: tuning.mean_ap(options[d]))  # the mildest wins ties
+        test_cfg = options[delta]
+    calibration = fit_calibration(tuning.matched(test_cfg), held_out.matched(test_cfg), coverage)
+    cfg.model.test_cfg = test_cfg
+    model.adopt_calibration(calibration, cfg)
     save_model(model, cfg, images.metainfo["classes"], out)
     counts = (len(tuning) + len(held_out), len(images), len(calibration.errors))
     return CalibrationResult(images.ann_file, *counts, delta, on_validation_data=split == "val")

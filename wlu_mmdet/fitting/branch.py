@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from mmdet.datasets.transforms import RandomFlip
@@ -13,20 +14,20 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 from tqdm import trange
 
-from ...evaluation.matching import objects_table
-from ...models import WLUDetector
-from ...models.variance_branch import VarianceBranch, geometry
-from ...ops import edge_sizes
-from ...postprocess import Fields
-from ...postprocess.fields import finite, take, where
-from ..common.datasets import batches
-from ..common.outputs import model_step
+from ..data.loading import batches
+from ..evaluation.matching import objects_table
+from ..models.variance_branch import VarianceBranch, geometry
+from ..ops import edge_sizes
+from ..postprocess import BoxTable, PostProcessor
+from ..postprocess.table import where
+from .outputs import prepared
 
 _MIN_IOU = 0.45  # below this, a candidate is not an attempt at that object
 _MAX_VALUES = 2**27  # of features, in half precision: 268 MB
 _MAX_PER_IMAGE = 100
 _MIN_EXAMPLES = 50
 _STEPS, _BATCH, _DROPOUT = 3000, 512, 0.6
+Rows = dict[str, Tensor]  # of `Examples`
 
 
 @dataclass
@@ -34,34 +35,36 @@ class Examples:
     """Candidates near an object: ``features`` (padded to the widest level), ``levels``,
     ``geometry``, ``labels``, ``images``, ``weights``, and ``errors`` over the box's size."""
 
-    rows: Fields
+    rows: Rows
     channels: list[int]
 
 
 @torch.no_grad()
-def collect(model: WLUDetector, cfg: Config, images: BaseDataset, rows: Sequence[int]) -> Examples:
+def collect(model: Any, cfg: Config, images: BaseDataset, rows: Sequence[int]) -> Examples:
     """Run the detector on some images and their mirror images, and keep examples from each."""
     mirrored = copy.copy(images)
     load, *others = images.pipeline.transforms
     mirrored.pipeline = Compose([load, RandomFlip(prob=1.0), *others])
-    parts: list[Fields] = []
+    parts: list[Rows] = []
+    steps = PostProcessor(model.test_cfg)
     for dataset, title in ((images, "Measuring errors"), (mirrored, "In mirror images")):
         order = iter(rows)
-        for batch in batches(cfg, dataset, rows, title):
-            features, found, frames = model_step(model, batch)
-            extents = frames.limits * frames.scales
-            found["geometry"] = geometry(found, extents)
-            found["visible"] = found["bboxes"].relu().minimum(extents[found["images"]])
+        for loaded in batches(cfg, dataset, rows, title):
+            inputs, _, sizes, _ = prepared(model, loaded)
+            features = model.extract_feat(inputs)
+            candidates = model.head_decoder.candidates(model.bbox_head(features), sizes, steps)
+            extents = sizes.limits * sizes.scales
             channels = [level.size(1) for level in features]
             quota = min(_MAX_PER_IMAGE, _MAX_VALUES // (2 * len(rows) * max(channels)))
             for image, row in zip(range(len(extents)), order, strict=False):
                 instances = images.get_data_info(row)["instances"]
                 objects = objects_table([[i for i in instances if not i.get("ignore_flag")]])
-                truth = extents.new_tensor(objects["bboxes"]) * frames.scales[image]
+                truth = extents.new_tensor(objects["bboxes"]) * sizes.scales[image]
                 if dataset is mirrored:
                     truth[:, [0, 2]] = extents[image, 0] - truth[:, [2, 0]]
-                own = take(found, where((found["images"] == image) & finite(found)))
-                part = _near_objects(own, truth, own["labels"].new_tensor(objects["labels"]), quota)
+                own = candidates[(candidates.images == image) & candidates.finite()]
+                labels = own.labels.new_tensor(objects["labels"])
+                part = _near_objects(own, extents, truth, labels, quota)
                 maps = [level[image].flatten(1) for level in features]
                 part["features"], part["levels"] = _at_cells(maps, part.pop("cells"))
                 part["images"] = torch.full_like(part["labels"], row)
@@ -69,21 +72,30 @@ def collect(model: WLUDetector, cfg: Config, images: BaseDataset, rows: Sequence
     return Examples({name: torch.cat([p[name] for p in parts]) for name in parts[0]}, channels)
 
 
-def _near_objects(found: Fields, truth: Tensor, labels: Tensor, quota: int) -> Fields:
-    ious = bbox_overlaps(found["visible"], truth) * (found["labels"][:, None] == labels)
+def _near_objects(
+    candidates: BoxTable, extents: Tensor, truth: Tensor, labels: Tensor, quota: int
+) -> Rows:
+    visible = candidates.bboxes.relu().minimum(extents[candidates.images])
+    ious = bbox_overlaps(visible, truth) * (candidates.labels[:, None] == labels)
     best, nearest = nn.functional.pad(ious, (0, 1)).max(dim=1)  # the image may have no objects
     rows = where(best > _MIN_IOU)
-    rows = rows[found["scores"][rows].argsort(descending=True)[:quota]]
-    found, nearest = take(found, rows), nearest[rows]
+    rows = rows[candidates.scores[rows].argsort(descending=True)[:quota]]
+    near, nearest = candidates[rows], nearest[rows]
 
     # Each object weighs the same, and within it the candidates that are likelier to survive more.
-    shares = found["scores"] + 1e-6
+    shares = near.scores + 1e-6
     totals = shares.new_zeros(len(truth)).index_add_(0, nearest, shares)
     return dict(
-        {name: found[name] for name in ("cells", "geometry", "labels")},
-        errors=(truth[nearest] - found["visible"]) / edge_sizes(found["bboxes"]),
+        cells=near.require("cells"),
+        geometry=geometry(near, extents),
+        labels=near.labels,
+        errors=(truth[nearest] - visible[rows]) / edge_sizes(near.bboxes),
         weights=shares / totals[nearest],
     )
+
+
+def _take(rows: Rows, chosen: Tensor) -> Rows:
+    return {name: values[chosen] for name, values in rows.items()}
 
 
 def _at_cells(maps: Sequence[Tensor], cells: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +118,7 @@ def fit_branch(examples: Examples, num_classes: int) -> VarianceBranch:
             f"{_MIN_EXAMPLES} are needed. Do the classes and images fit this model?"
         )
     watched = rows["images"].unique(return_inverse=True)[1] % 10 == 9
-    fit, watch = where(~watched), take(rows, where(watched if watched.any() else ~watched))
+    fit, watch = where(~watched), _take(rows, where(watched if watched.any() else ~watched))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         learner = _Learner(VarianceBranch(examples.channels, num_classes), rows)
@@ -115,7 +127,7 @@ def fit_branch(examples: Examples, num_classes: int) -> VarianceBranch:
         best_loss, best = torch.inf, learner
         for step in trange(1, _STEPS + 1, desc="Learning uncertainty", leave=False, mininterval=1):
             optimizer.zero_grad()
-            learner.train()(take(rows, fit[torch.randint(len(fit), (_BATCH,))])).backward()
+            learner.train()(_take(rows, fit[torch.randint(len(fit), (_BATCH,))])).backward()
             optimizer.step()
             schedule.step()
             if step % 50 == 0 and (loss := learner.eval()(watch).item()) < best_loss:
@@ -126,7 +138,7 @@ def fit_branch(examples: Examples, num_classes: int) -> VarianceBranch:
 class _Learner(nn.Module):
     """The branch, with its inputs standardised while it learns."""
 
-    def __init__(self, branch: VarianceBranch, rows: Fields) -> None:
+    def __init__(self, branch: VarianceBranch, rows: Rows) -> None:
         super().__init__()
         self.branch = branch.requires_grad_(True)
         inputs = [
@@ -135,7 +147,7 @@ class _Learner(nn.Module):
         ]
         self.statistics = [_mean_and_std(x) for x in [*inputs, rows["geometry"]]]
 
-    def forward(self, rows: Fields) -> Tensor:
+    def forward(self, rows: Rows) -> Tensor:
         *of_levels, (mean, std) = self.statistics
         seen = torch.zeros(len(rows["labels"]), self.branch.geometry.out_features)
         for i, (level, (centre, spread)) in enumerate(
@@ -158,7 +170,6 @@ class _Learner(nn.Module):
         ):
             layer.weight /= std
             layer.bias -= layer.weight @ mean
-        branch.status.fill_(branch.FITTED)
         return branch.eval()
 
 

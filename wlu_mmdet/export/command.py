@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...data.pipelines import resizing_steps
-from ...files import replacing, require_free
-from ..predict import Predictor
+from ..files import replacing, require_free
+from ..predictor import Predictor
+from ..settings.pipelines import resizing_steps
 from .check import check, clutter
 from .graph import THRESHOLDS, WholeModel
 from .operators import ExportableOps
@@ -30,10 +30,10 @@ def export(predictor: Predictor, out: Path, overwrite: bool = False) -> int:
         raise RuntimeError("Export needs two more packages. Run: pip install onnx onnxruntime")
     import onnx
 
-    model, resizing = predictor.model, _resizing(predictor)
+    model = predictor.model
+    reference, resizing = WholeModel(model, tracing=False), _resizing(predictor)
     size = resizing["size"] or (416, 416)
-    thresholds = [model.test_cfg.get(name, 0) for name in THRESHOLDS]
-    reference = WholeModel(model, tracing=False)
+    thresholds = [getattr(predictor.postprocess, name) for name in THRESHOLDS]
     traced = _trace(model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
     compared = check(traced, reference, thresholds, size)
 

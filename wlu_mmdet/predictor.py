@@ -10,18 +10,23 @@ import cv2
 import numpy as np
 import torch
 from mmcv.transforms import Compose
+from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.structures import InstanceData
+from torch import nn
 
-from ...compat.checkpoints import stored_classes
-from ...data.images import read_image
-from ...data.pipelines import configured_classes, resizing_steps
-from ...models.certificate import checksum_of
-from ...models.folding import fold_batch_norm
-from ...postprocess import Frames, by_image
-from ..common.configs import copy_config, load_config
-from ..common.models import build_detector, read_checkpoint
-from ..common.stored_config import stored_config
+from .calibration.validity import checksum_of
+from .compat.checkpoints import stored_classes
+from .data.images import read_image
+from .models.folding import fold_batch_norm
+from .models.loading import class_counts
+from .models.sources import Batch
+from .models.storage import build_detector, read_checkpoint
+from .postprocess.keys import flattened
+from .postprocess.pipeline import with_keys
+from .settings.files import copy_config, load_config
+from .settings.pipelines import configured_classes, inference_loader, innermost, resizing_steps
+from .settings.stored import stored_config
 
 Source = str | Path | np.ndarray
 
@@ -56,15 +61,19 @@ class Predictor:
             cfg = copy_config(config if isinstance(config, Config) else load_config(config))
         asked = {k: v for k, v in dict(level=level, joint=joint).items() if v is not None}
         if asked:
-            cfg.model.test_cfg.intervals = {**cfg.model.test_cfg.get("intervals", {}), **asked}
+            test_cfg = cfg.model.get("test_cfg") or {}
+            coverage = {**(flattened(test_cfg).get("intervals") or {}), **asked}
+            cfg.model.test_cfg = with_keys(test_cfg, intervals=coverage)
 
-        self.model = build_detector(cfg, stored, device)
-        self.postprocess = self.model.postprocessor()
+        self.model: Any = build_detector(cfg, stored, device)
+        self.postprocess = self.model.wlu_plan().steps
         if asked and not self.postprocess.calibration:
             raise ValueError("This model has no intervals to set a level for. Run `wlu calibrate`.")
         fold_batch_norm(self.model)
-        self.classes = _class_names(stored, cfg, self.model.bbox_head.num_classes)
+        self.classes = _class_names(stored, cfg, self.model)
         self.batch_size = batch_size
+        steps = innermost(inference_loader(cfg)).pipeline
+        self._to_float32 = any(step.get("to_float32") for step in steps)
         self._resize = Compose(resizing_steps(cfg))
 
     @overload
@@ -99,6 +108,7 @@ class Predictor:
             raise ValueError(f"An array must be (H, W, 3) in BGR order, not {pixels.shape}.")
         if pixels.dtype != np.uint8 and (0 < pixels.max() <= 1 or pixels.max() > 256):
             raise ValueError(f"An array must span 0..255, but this one ends at {pixels.max():g}.")
+        pixels = pixels.astype(np.float32) if self._to_float32 else pixels
         shape = pixels.shape[:2]
         image_info = dict(img=pixels, ori_shape=shape, img_shape=shape, scale_factor=(1, 1))
         try:
@@ -115,23 +125,36 @@ class Predictor:
 
     @torch.inference_mode()
     def _detect(self, prepared: list[dict], suppress: bool) -> list[InstanceData]:
-        results = []
+        results: list[InstanceData] = []
         for start in range(0, len(prepared), self.batch_size):
             batch = prepared[start : start + self.batch_size]
             pixels = torch.from_numpy(np.stack([each["img"] for each in batch])).permute(0, 3, 1, 2)
-            inputs = self.model.data_preprocessor(dict(inputs=pixels))["inputs"]
-            frames = Frames.of(batch, True, inputs.device)
-            candidates = self.model.candidates(self.model.extract_feat(inputs), frames)
-            found = self.postprocess(candidates, frames, suppress)
-            with torch.inference_mode(False):  # so that callers can change the results in place
-                results += by_image(
-                    {k: v.to("cpu", copy=True) for k, v in found.items()}, len(batch)
+            metas = [{key: value for key, value in each.items() if key != "img"} for each in batch]
+            samples = [DetDataSample(metainfo=meta) for meta in metas]
+            loaded = self.model.data_preprocessor(dict(inputs=pixels, data_samples=samples))
+            samples = loaded["data_samples"]
+            if suppress:
+                detected = self.model.predict(loaded["inputs"], samples)
+                instances = [sample.pred_instances for sample in detected]
+            else:
+                instances = self.model.wlu_plan().unsuppressed(
+                    self.model, Batch.of(loaded["inputs"], samples)
                 )
+            with torch.inference_mode(False):  # so that callers can change the results in place
+                results += map(_on_cpu, instances)
         return results
 
 
-def _class_names(checkpoint: Mapping[str, Any], cfg: Config, count: int) -> Sequence[str]:
+def _on_cpu(instances: InstanceData) -> InstanceData:
+    for name, values in list(instances.items()):
+        if torch.is_tensor(values):
+            instances.set_field(values.to("cpu", copy=True), name)
+    return instances
+
+
+def _class_names(checkpoint: Mapping[str, Any], cfg: Config, model: nn.Module) -> Sequence[str]:
+    counts = {count for _, count in class_counts(model)}
     for names in (stored_classes(checkpoint), configured_classes(cfg)):
-        if names and len(names) == count:
+        if names and counts <= {len(names)}:
             return tuple(names)
-    return tuple(f"class {label}" for label in range(count))
+    return tuple(f"class {label}" for label in range(max(counts, default=0)))

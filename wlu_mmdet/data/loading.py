@@ -14,8 +14,8 @@ from mmengine.dataset import BaseDataset, pseudo_collate
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ...data.pipelines import inference_loader, innermost, leaves
-from .training import quietly
+from ..compat.logs import quietly
+from ..settings.pipelines import inference_loader, innermost, leaves
 
 
 def labelled_images(cfg: Config, split: str) -> BaseDataset:
@@ -88,7 +88,9 @@ def split_off(count: int, *shares: float, at_most: int | None = None) -> list[li
     return [sorted(part.tolist()) for part in np.split(rows, cuts)]
 
 
-def batches(cfg: Config, dataset: BaseDataset, rows: Sequence[int], title: str) -> Iterator[dict]:
+def batches(
+    cfg: Config, dataset: BaseDataset, rows: Sequence[int], title: str = ""
+) -> Iterator[dict]:
     """Load some images in order, with a progress bar.
 
     Batches are those of the config's test loader, because padding changes a network's outputs.
@@ -101,4 +103,4 @@ def batches(cfg: Config, dataset: BaseDataset, rows: Sequence[int], title: str) 
         num_workers=settings.get("num_workers", 0),
         collate_fn=pseudo_collate,
     )
-    return iter(tqdm(loader, title, mininterval=1, leave=False))
+    return iter(tqdm(loader, title, mininterval=1, leave=False, disable=not title))

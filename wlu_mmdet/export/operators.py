@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...ops import paired_iou
-from ...ops.nms.accelerator import with_ious
+from ..ops import paired_iou
+from ..ops.nms.accelerator import with_ious
 
 
 class ExportableOps(TorchFunctionMode):

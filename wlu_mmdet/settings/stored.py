@@ -4,18 +4,20 @@ It is Python text, and MMEngine imports and calls whatever a ``type`` names. So 
 data, keep only what prediction needs, and accept only registered components.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from mmdet.models import BaseDetector
 from mmdet.registry import MODELS, TASK_UTILS
 from mmengine.config import Config
 
-from ...compat.config_text import parse_config
-from ...data.pipelines import loading_options, resizing_steps
+from .pipelines import inference_loader, innermost, loading_options, resizing_steps
+from .text import parse_config
 
-_RESIZING = {"Resize", "FixScaleResize", "FixShapeResize", "Pad"}
-_NOT_NEEDED = {"init_cfg", "pretrained", "batch_augments", "_scope_"}
+_RESIZING = {"Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad"}
+_NAMING = ("type", "base", "_scope_")
+_OPS = {"nms", "soft_nms", "RoIAlign", "RoIPool", "SimpleRoIAlign", "DeformRoIPoolPack"}
+_NOT_NEEDED = {"init_cfg", "pretrained", "teacher_ckpt", "batch_augments", "_scope_"}
 
 
 def stored_config(checkpoint: dict) -> Config:
@@ -26,18 +28,17 @@ def stored_config(checkpoint: dict) -> Config:
         if "model" not in values:
             raise ValueError("there is none")
         cfg = Config(_needed(values))
-        steps, cfg.model.type = resizing_steps(cfg), "WLUDetector"
-        unknown = {step.type for step in steps} - _RESIZING
-        unknown |= {
-            kind for part in cfg.model.values() for kind in _types(part) if not _known(kind)
-        }
+        steps = resizing_steps(cfg)
+        unknown = {step.type for step in steps if _short(step.type) not in _RESIZING}
+        unknown |= {kind for kind in _types(cfg.model) if not _known(kind)}
         if unknown:
             raise ValueError(f"it names {', '.join(sorted(map(repr, unknown)))}")
     except ValueError as error:
         raise ValueError(
             f"The checkpoint's own config cannot be used ({error}). Give one with --config."
         ) from None
-    steps.insert(0, dict(loading_options(cfg), type="LoadImageFromFile"))
+    to_float32 = any(step.get("to_float32") for step in innermost(inference_loader(cfg)).pipeline)
+    steps.insert(0, dict(loading_options(cfg), type="LoadImageFromFile", to_float32=to_float32))
     return Config(dict(model=cfg.model, test_dataloader=dict(dataset=dict(pipeline=steps))))
 
 
@@ -49,16 +50,18 @@ def _needed(value: Any) -> Any:
 
 def _types(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
-        yield from (value[key] for key in ("type", "_scope_") if key in value)
+        yield from (value[key] for key in _NAMING if key in value)
+        yield from {"teacher_config"} & value.keys()  # a file to run, and so never a known name
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
             yield from _types(item)
 
 
+def _short(kind: Any) -> str:
+    return re.sub(r"^(mmdet|mmcv\.transforms\.processing)\.", "", str(kind))
+
+
 def _known(kind: Any) -> bool:
-    name = str(kind).removeprefix("mmdet.")
-    found = {**MODELS.parent.module_dict, **MODELS.module_dict, **TASK_UTILS.module_dict}.get(name)
-    if isinstance(found, type) and issubclass(found, BaseDetector):
-        return False  # some run another config file
-    return found is not None or name in ("nms", "soft_nms")
+    registered = (MODELS.parent, MODELS, TASK_UTILS)
+    return _short(kind) in _OPS or any(_short(kind) in each.module_dict for each in registered)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ...data.pipelines import resizing_steps
-from ...models import WLUDetector
-from ...postprocess import NMS, Frames
+from ..models import WLUDetector
+from ..models.sources import Batch, Decoded
+from ..postprocess import NMS, ImageSizes
+from ..settings.pipelines import resizing_steps
 from . import operators
 
 # These are inputs while the graph is checked, so that a check can pass everything, or nothing.
@@ -32,7 +33,12 @@ class WholeModel(nn.Module):
     def __init__(self, model: WLUDetector, tracing: bool) -> None:
         super().__init__()
         assert model.cfg
-        self.model, self.postprocess = model, copy.copy(model.postprocessor())
+        self.model: Any = model
+        self.source, steps, _ = model.wlu_plan()
+        if not isinstance(self.source, Decoded):
+            kind = type(model).__name__
+            raise ValueError(f"This {kind} cannot be exported: only heads with a decoder can.")
+        self.postprocess = copy.copy(steps)
         self.padding = [step for step in resizing_steps(model.cfg) if step.type == "Pad"]
         if not isinstance(suppress := self.postprocess.suppress, NMS):
             raise ValueError("Soft-NMS has no form in standard ONNX. Use NMS or a kind of M-NMS.")
@@ -46,18 +52,14 @@ class WholeModel(nn.Module):
         limits = _size(pixels).to(pixels).repeat(images.size(0), 2)
         for step in self.padding:
             pixels = _padded(pixels, step)
-        frames = Frames(
+        sizes = ImageSizes(
             torch.ones_like(limits), limits, _size(pixels).to(pixels).repeat(images.size(0), 2)
         )
-        inputs = self._preprocess(pixels)
-
-        given = dict(zip(THRESHOLDS, thresholds.unbind(), strict=True))
-        self.postprocess.final_score_thr = given["final_score_thr"]
-        features = self.model.extract_feat(inputs)
-        outputs = self.model.bbox_head(features)
-        candidates = self.model.decode(outputs, features, frames, {**self.model.test_cfg, **given})
-        found = self.postprocess(candidates, frames)
-        return {name: found[field].cpu() for field, name in OUTPUTS.items() if field in found}
+        for name, value in zip(THRESHOLDS, thresholds.unbind(), strict=True):
+            setattr(self.postprocess, name, value)
+        batch = Batch(self._preprocess(pixels), [], sizes)
+        columns = self.source.detect(self.model, batch, self.postprocess).columns()
+        return {name: columns[own].cpu() for own, name in OUTPUTS.items() if own in columns}
 
     def _preprocess(self, pixels: Tensor) -> Tensor:
         """Do what the data preprocessor does."""

@@ -1,18 +1,14 @@
 """Train a config from inside a command, with a progress bar in place of the log."""
 
-import contextlib
-import io
-import logging
-from collections.abc import Iterator
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
-from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from tqdm import tqdm
 
-from ...training.runner import WLURunner
+from ..compat.logs import quietly
+from .runner import WLURunner
 
 
 class _ProgressHook(Hook):
@@ -27,19 +23,6 @@ class _ProgressHook(Hook):
 
     def after_train(self, runner: Runner) -> None:
         self.bar.close()
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Hide what MMEngine and pycocotools print, but for warnings. Log files get everything."""
-    console = MMLogger.get_current_instance().handlers[0]  # which holds the real stdout
-    level = console.level
-    console.setLevel(logging.WARNING)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        console.setLevel(level)
 
 
 def train(cfg: Config, title: str) -> Runner:

@@ -30,9 +30,9 @@ def detect(session: Any, bgr: np.ndarray) -> dict[str, np.ndarray]:
     if rule["keep_ratio"]:
         size = (own * min(size.max() / own.max(), size.min() / own.min()) + 0.5).astype(int)
     resized = cv2.cvtColor(cv2.resize(bgr, size.tolist()), cv2.COLOR_BGR2RGB)
-    found = run_graph(session, images=resized[None])
+    outputs = run_graph(session, images=resized[None])
     return dict(
-        boxes=found["boxes"] * np.tile(own / size, 2),
-        scores=found["scores"],
-        labels=found["labels"],
+        boxes=outputs["boxes"] * np.tile(own / size, 2),
+        scores=outputs["scores"],
+        labels=outputs["labels"],
     )

@@ -59,10 +59,10 @@ def _data(node: ast.expr | None) -> Any:
         case ast.Call(func=ast.Name(id="dict"), args=[items], keywords=[]):
             return dict(_data(items))
         case ast.Dict(keys=keys, values=values):
-            items = dict(zip(map(_data, keys), map(_data, values), strict=True))
-            if re.search(r"['\\\r\n]", "".join(map(str, items))):  # MMEngine escapes no key
+            pairs = dict(zip(map(_data, keys), map(_data, values), strict=True))
+            if re.search(r"['\\\r\n]", "".join(map(str, pairs))):  # MMEngine escapes no key
                 raise ValueError("a key holds a quote")
-            return items
+            return pairs
         case ast.Call(func=ast.Name(id="range")):
             return None  # only a dataset's `indices`
         case ast.List(elts=elements):

@@ -1,0 +1,1 @@
+"""Run a trained detector on labelled images, and fit to it what it lacks."""
