@@ -15,6 +15,9 @@ from mmengine.hooks import Hook
 from mmengine.structures import InstanceData
 
 import wlu_mmdet
+from wlu_mmdet.calibration.fit import Examples, fit_calibration, fit_ranker
+from wlu_mmdet.models.sources import Batch
+from wlu_mmdet.postprocess.coverage import Coverage
 
 ROOT = Path(__file__).parents[1]
 
@@ -138,3 +141,14 @@ def recorded_training(cfg):
     runner.register_hook(recorder)
     runner.train()
     return runner, recorder
+
+
+@torch.no_grad()
+def stand_in_calibration(model, images):
+    """A calibration that takes the model's own detections for objects."""
+    source, steps, _ = model.wlu_plan()
+    batch = Batch.of(images[:1], [sample()])
+    detections = source.detect(model, batch, steps)
+    ones = torch.ones(len(detections.scores), 10)
+    examples = Examples(detections, batch.sizes, ones > 0, ones[:, 0], ones[:, :4])
+    return fit_calibration(fit_ranker(examples), Coverage(0.5))[0]

@@ -181,6 +181,8 @@ def test_the_evaluator_reports_coverage(demo_dir, tmp_path):
     assert 0.83 < metrics["wlu/coverage"] < 0.97
     assert metrics["wlu/interval_score"] < metrics["wlu/proportional_interval_score"]
     assert metrics["wlu/matched"] == metrics["wlu/matched_small"] + metrics["wlu/matched_medium"]
+    assert 0.8 < metrics["wlu/size_coverage"] < 0.98
+    assert metrics["wlu/probability_error"] < 0.1
     assert (tmp_path / "plot.png").exists()
 
 

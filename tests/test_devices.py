@@ -18,10 +18,11 @@ from wlu_mmdet.compat.checkpoints import load_file
 def every_job(demo, like_apple):
     import standin_device
 
+    from wlu_mmdet.calibration import ensemble
     from wlu_mmdet.fitting import branch
 
     standin_device.install(like_apple)
-    branch._STEPS = 50
+    branch._STEPS = ensemble._STEPS = 50
     options = scene_options(demo / "scenes") | {"work_dir": "work", "train_cfg.max_epochs": 1}
     options |= {"train_dataloader.dataset.indices": 16, "val_dataloader.dataset.indices": 8}
     cfg = load_config("yolo_wlu_tiny_demo", **options, load_from=str(demo / "model.pth"))
@@ -32,7 +33,7 @@ def every_job(demo, like_apple):
     model = [str(demo / "config.py"), str(demo / "model.pth"), "--cfg-options"]
     model += [f"{split}_dataloader.dataset.indices=48" for split in ("train", "val", "calib")]
     main(["calibrate", *model, "--out", "calibrated"])
-    main(["upgrade", *model, "--out", "upgraded"])
+    main(["upgrade", *model, "--out", "upgraded", "--flip"])
     main(["predict", "upgraded/model.pth", str(demo / "scenes/val/0001.png"), "--out", "out"])
 
 

@@ -15,6 +15,7 @@ from wlu_mmdet.cli import main
 from wlu_mmdet.export import export, operators
 from wlu_mmdet.export.runtime import open_session, run_graph
 from wlu_mmdet.ops import nms_groups
+from wlu_mmdet.postprocess.table import CALIBRATED
 from wlu_mmdet.settings.files import copy_config
 
 onnx = pytest.importorskip("onnx")
@@ -45,7 +46,7 @@ def test_a_batch_of_real_images_equals_pytorch(exported, demo_dir):
     for index, expected in enumerate(Predictor(demo_dir / "model.pth", level=0.8)(paths)):
         rows = actual["image_index"] == index
         np.testing.assert_allclose(actual["boxes"][rows], expected.bboxes, atol=0.01)
-        for name in ("scores", "labels", "edge_stds", "edge_intervals"):
+        for name in ("scores", "labels", "edge_stds", *CALIBRATED):
             np.testing.assert_allclose(actual[name][rows], expected[name], atol=0.01)
 
 

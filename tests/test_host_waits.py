@@ -4,11 +4,10 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import build_model, clustered, sample
+from helpers import build_model, clustered, sample, stand_in_calibration
 from torch.overrides import TorchFunctionMode
 
 from wlu_mmdet.calibration import StoredCalibration
-from wlu_mmdet.calibration.linear import FEATURES, Calibration
 from wlu_mmdet.ops.nms import accelerator, cpu
 
 TO_HOST = {
@@ -68,11 +67,10 @@ def loss_waits(batch, boxes, classes, **options):
 
 def prediction_waits(batch, nms_pre, classes):
     test_cfg = {"test_cfg.score_thr": 0, "test_cfg.final_score_thr": 0, "test_cfg.nms_pre": nms_pre}
+    test_cfg["test_cfg.intervals"] = dict(level=0.5)
     model = build_model(type="WLUDetector", **test_cfg, **{"bbox_head.num_classes": classes}).eval()
-    model.stored_calibration = StoredCalibration(
-        Calibration(torch.zeros(FEATURES, 2), torch.ones(99, 5)), 0, {}
-    )
     images, samples = torch.randn(batch, 3, 64, 96), [sample() for _ in range(batch)]
+    model.stored_calibration = StoredCalibration(stand_in_calibration(model, images), 0, {})
     with torch.no_grad():
         counts = waits(lambda: model.predict(images, samples))
     assert len(samples[-1].pred_instances.edge_intervals)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from wlu_mmdet.calibration.fit import fit_calibration
+from wlu_mmdet.calibration.fit import fit_calibration, fit_ranker
 from wlu_mmdet.evaluation.coverage import interval_quality
 from wlu_mmdet.evaluation.matching import match
 from wlu_mmdet.fitting.outputs import Outputs
@@ -43,9 +43,7 @@ def simulated(count, seed, zoom=1.0):
 
 @pytest.fixture(scope="module")
 def calibration():
-    return fit_calibration(
-        simulated(1000, 0).matched(CFG), simulated(3000, 1).matched(CFG), Coverage()
-    )
+    return fit_calibration(fit_ranker(simulated(4000, 0).examples(CFG)), Coverage())[0]
 
 
 @pytest.mark.parametrize("joint", [False, True])

@@ -73,6 +73,8 @@ def test_the_json_and_the_candidates_picture(demo_dir, scene, tmp_path):
         "box": expected.bboxes[0].tolist(),
         "edge_stds": expected.edge_stds[0].tolist(),
         "edge_intervals": expected.edge_intervals[0].tolist(),
+        "size_intervals": expected.size_intervals[0].tolist(),
+        "probability": expected.probabilities[0].item(),
     }
     assert Image.open(tmp_path / "pictures" / "0001.png.jpg").size == (1606, 800)
 

@@ -1,19 +1,28 @@
 import copy
-from types import SimpleNamespace
+import json
+import re
 
+import cv2
 import pytest
 import torch
-from helpers import detect, open_model, sample
+from helpers import ROOT, detect, open_model, sample
 
+from wlu_mmdet import Predictor
+from wlu_mmdet.calibration import ensemble
 from wlu_mmdet.cli import main
+from wlu_mmdet.data.loading import labelled_images
+from wlu_mmdet.evaluation.matching import objects_table
 from wlu_mmdet.fitting import branch
+from wlu_mmdet.fitting.outputs import Outputs, run_model
+from wlu_mmdet.fitting.steps import Search
 from wlu_mmdet.models import VarianceBranch
 from wlu_mmdet.models.variance_branch import geometry
-from wlu_mmdet.postprocess import BoxTable
+from wlu_mmdet.postprocess import BoxTable, ImageSizes
+from wlu_mmdet.postprocess.table import CALIBRATED
 from wlu_mmdet.settings.files import load_config
-from wlu_mmdet.workflows.upgrade import command as workflow
 from wlu_mmdet.workflows.upgrade import upgrade
 
+WITH_BRANCH = ROOT / "tests" / "released" / "0.1.0" / "upgraded"
 STOCK = {
     "model.type": "WLUDetector",
     "model.bbox_head.type": "YOLOV3Head",
@@ -25,20 +34,26 @@ STOCK = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _short_fits():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(branch, "_STEPS", 200)
+        patch.setattr(ensemble, "_STEPS", 100)
+        yield
+
+
 @pytest.fixture(scope="module")
 def upgraded(demo_dir, tmp_path_factory):
     """The demo's model without its variances, upgraded."""
     out = tmp_path_factory.mktemp("upgraded")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(branch, "_STEPS", 400)
-        cfg = load_config(demo_dir / "config.py", STOCK)
-        return out, upgrade(cfg, demo_dir / "model.pth", out, max_images=400)
+    cfg = load_config(demo_dir / "config.py", STOCK)
+    return out, upgrade(cfg, demo_dir / "model.pth", out, max_images=200)
 
 
 def test_a_stock_model_gains_intervals_and_keeps_its_weights(upgraded, demo_dir):
     out, result = upgraded
-    assert "Sampled 400 of the 800 training images." in str(result)
-    assert result.after["mAP"] > result.before["mAP"] + 0.5
+    assert "Fitted on the 200 images of" in str(result)
+    assert result.gains["mAP"]["low"] > 0
     ours, proportional = (result.intervals["methods"][name] for name in ("ours", "proportional"))
     assert 0.87 < ours["coverage"]["all"] < 0.93
     assert ours["interval_score"] < 0.9 * proportional["interval_score"]
@@ -46,55 +61,86 @@ def test_a_stock_model_gains_intervals_and_keeps_its_weights(upgraded, demo_dir)
     model, original = open_model(out), torch.load(demo_dir / "model.pth")["state_dict"]
     for name, value in model.state_dict().items():
         assert name.startswith("variance_branch.") or torch.equal(value, original[name])
-    found = detect(model, demo_dir)
-    assert found.edge_intervals.shape == (*found.edge_stds.shape, 2)
+    assert set(detect(model, demo_dir).keys()) >= set(CALIBRATED)
 
 
-def test_an_upgraded_model_exports(upgraded, tmp_path, capsys):
-    main(["export", str(upgraded[0] / "model.pth"), "--out", str(tmp_path / "model.onnx")])
-    assert "ONNX Runtime agrees" in capsys.readouterr().out
+def test_flip_through_the_command_line_and_into_onnx(demo_dir, tmp_path, capsys):
+    model = [str(demo_dir / name) for name in ("config.py", "model.pth")]
+    options = ["--flip", "--cfg-options", "train_dataloader=None"]
+    main(["upgrade", *model, "--out", str(tmp_path), *options])
+    printed = capsys.readouterr().out
+    assert "Variance branch: left out" in printed
+    assert "On 200 validation images" in printed
+    assert float(re.search(r"\| mAP .*\| ([-+][\d.]+) \(", printed)[1]) > 0.5
+
+    # What sees both an image and its mirror image sees the same in either.
+    predictor = Predictor(tmp_path / "model.pth")
+    image = cv2.imread(str(demo_dir / "scenes" / "val" / "0001.png"))[:, :100]
+    own, mirrored = predictor(image).bboxes, predictor(image[:, ::-1].copy()).bboxes
+    mirrored = torch.tensor([100, 0, 100, 0]) + mirrored[:, [2, 1, 0, 3]] * torch.tensor(
+        [-1, 1] * 2
+    )
+    assert torch.cdist(own[:2], mirrored).amin(dim=1).max() < 0.01
+    main(["export", str(tmp_path / "model.pth"), "--out", str(tmp_path / "model.onnx")])
 
 
-def test_training_turns_the_branch_off_for_good(upgraded, demo_dir):
-    model = open_model(upgraded[0], **{"model.test_cfg.nms.type": "VarianceMNMS"})
+def test_a_model_that_memorised_its_training_set_still_gets_true_intervals(demo_dir, tmp_path):
+    """Its training labels are its own detections, so it is perfect there and nowhere else."""
+    labels = json.loads((demo_dir / "scenes" / "train.json").read_text())
+    labels["images"], labels["annotations"] = labels["images"][:60], []
+    predictor = Predictor(demo_dir / "model.pth")
+    for image in labels["images"]:
+        own = predictor(demo_dir / "scenes" / image["file_name"])
+        for (x1, y1, x2, y2), label in zip(
+            own.bboxes.tolist()[:2], own.labels.tolist(), strict=False
+        ):
+            box = dict(bbox=[x1, y1, x2 - x1, y2 - y1], category_id=label + 1)
+            labels["annotations"].append(dict(box, image_id=image["id"]))
+    (tmp_path / "own.json").write_text(json.dumps(labels))
+    options = {"train_dataloader.dataset.ann_file": str(tmp_path / "own.json")}
+    options |= {"calib_dataloader": None, "val_dataloader.dataset.indices": 100}
+    upgrade(load_config(demo_dir / "config.py", options), demo_dir / "model.pth", tmp_path)
+
+    cfg = load_config(demo_dir / "config.py")
+    model = open_model(tmp_path)
+    outputs = run_model(model, cfg, labelled_images(cfg, "calib"), "")
+    quality = outputs.interval_quality(model.test_cfg, model.wlu_plan().steps.calibration)
+    assert quality["methods"]["ours"]["coverage"]["all"] == pytest.approx(0.905, abs=0.035)
+
+
+def test_training_turns_the_branch_off_for_good(demo_dir):
+    model = open_model(WITH_BRANCH)
     model.loss(torch.randn(2, 3, 64, 96), [sample()] * 2)
     model.load_state_dict(copy.deepcopy(model.state_dict()))
     with pytest.warns(UserWarning, match="outdated the variance branch"):
         assert set(detect(model, demo_dir).keys()) == {"bboxes", "scores", "labels"}
 
 
-def test_a_checkpoint_without_the_branch_is_refused(upgraded, demo_dir):
-    model = open_model(upgraded[0])
-    model.load_state_dict(torch.load(demo_dir / "model.pth")["state_dict"], strict=False)
+def test_a_checkpoint_without_the_branch_is_refused(demo_dir):
+    model = open_model(WITH_BRANCH)
+    state = {name: value for name, value in model.state_dict().items() if "branch" not in name}
+    model.load_state_dict(state, strict=False)
     with pytest.raises(RuntimeError, match="It lacks variance_branch"):
         detect(model, demo_dir)
 
 
-def test_only_steps_that_help_are_kept():
-    def mean_ap(cfg):
-        gains = {"nms": 0, "MNMS": 0.01, "VarianceMNMS": 0.005}[cfg["nms"]["type"]]
-        gains += 0.002 * (cfg.get("rescore", {}).get("strength") == 4)
-        return gains - 0.1 * cfg.get("correct_edges", 0)
-
-    ones = torch.ones(1, 4)
-    box = BoxTable(0, torch.tensor([[0, 0, 10, 10]]), 1, 0, edge_stds=ones, shifts=ones)
-    tuning = SimpleNamespace(mean_ap=mean_ap, likely_objects=lambda _: box, candidates=box, skip=())
-    chosen = workflow.choose_steps(tuning, dict(nms=dict(type="nms", iou_threshold=0.6)), [])
-    assert chosen == dict(
-        nms=dict(type="MNMS", iou_threshold=0.6),
-        rescore=dict(type="EdgeScore", neutral=0.1, strength=4),
-    )
+def test_a_model_with_a_branch_exports(tmp_path, capsys):
+    main(["export", str(WITH_BRANCH / "model.pth"), "--out", str(tmp_path / "model.onnx")])
+    assert "ONNX Runtime agrees" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("coverage", "boxes", "short"), [(0.85, 2000, True), (0.895, 20_000, False), (0.85, 40, False)]
-)
-def test_coverage_falls_short_only_beyond_chance(coverage, boxes, short):
-    methods = dict(ours=dict(coverage=dict(all=coverage)))
-    assert (
-        workflow._falls_short(dict(level=0.9, joint=False, boxes=dict(all=boxes), methods=methods))
-        == short
-    )
+@pytest.mark.parametrize(("shift", "kept"), [(3.0, True), (0.0, False), (-3.0, False)])
+def test_the_branch_is_kept_only_if_it_helps(shift, kept):
+    """Every box lies 3 px to the left of its object, and the branch says ``shift``."""
+    truth, numbers = torch.tensor([[20.0, 20, 50, 50]]).repeat(40, 1), torch.arange(40)
+    moves = torch.tensor([1.0, 0, 1, 0]).expand(40, 4)
+    candidates = BoxTable(numbers, truth - 3 * moves, torch.rand(40), numbers * 0)
+    candidates = candidates.replace(shifts=shift * moves, edge_stds=torch.ones(40, 4))
+    objects = objects_table([[dict(bbox=box, bbox_label=0)] for box in truth.tolist()])
+    sizes = ImageSizes(torch.ones(40, 4), torch.full((40, 4), 99.0), torch.zeros(40, 4))
+    search = Search(Outputs(candidates, sizes, objects), dict(nms=dict(type="nms")))
+    assert search.try_branch() == kept
+    assert search.test_cfg == dict(nms=dict(type="nms"), **dict(correct_edges=True) if kept else {})
 
 
 def test_the_branch_predicts_what_it_learnt_on_cached_features():

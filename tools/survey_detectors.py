@@ -1,6 +1,6 @@
 """Build a detector of each family in MMDetection's model index, and see what we can add to it.
 
-The weights are random and the calibration is a constant one, so this shows that the path from an
+The weights are random and the calibration takes their boxes for objects, so this shows that the path from an
 image to intervals works, not how well. It prints a Markdown table.
 """
 
@@ -21,11 +21,12 @@ from mmdet.registry import MODELS
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 
-from wlu_mmdet.calibration.linear import FEATURES, Calibration
+from wlu_mmdet.calibration.fit import Examples, fit_calibration, fit_ranker
 from wlu_mmdet.compat.logs import quietly
 from wlu_mmdet.fitting.outputs import earliest_source
 from wlu_mmdet.models.sources import Batch
 from wlu_mmdet.models.storage import plugin_config
+from wlu_mmdet.postprocess.coverage import Coverage
 from wlu_mmdet.postprocess.pipeline import fusing, with_keys
 from wlu_mmdet.settings.files import load_config
 from wlu_mmdet.settings.pipelines import inference_loader, innermost
@@ -89,11 +90,15 @@ def abilities(path: Path) -> list[str]:
     if "nms" not in source.skip:
         gets.append("fusion")
         cfg.model.test_cfg = with_keys(cfg.model.test_cfg, nms=fusing(cfg.model.test_cfg))
-    model.adopt_calibration(Calibration(torch.zeros(FEATURES, 2), torch.ones(99, 5)), cfg)
-    detections = inference_detector(model, image).pred_instances
-    if not len(detections):
+    cfg.model.test_cfg = with_keys(cfg.model.test_cfg, intervals=dict(level=0.5))
+    model.adopt_calibration(None, cfg)
+    source, steps, _ = model.wlu_plan()
+    detections = source.detect(model, batch := Batch.of(**_named(batches[0])), steps)
+    if not len(ones := torch.ones(len(detections.scores), 10)):
         raise ValueError("With random weights it gives no box to try")
-    if not detections.edge_intervals.isfinite().all():
+    examples = Examples(detections, batch.sizes, ones > 0, ones[:, 0], ones[:, :4])
+    model.adopt_calibration(fit_calibration(fit_ranker(examples), Coverage(0.5))[0], cfg)
+    if not inference_detector(model, image).pred_instances.edge_intervals.isfinite().all():
         raise ValueError("Its intervals are not finite")
     return gets + ["variance branch"] * bool(model.head_decoder)
 

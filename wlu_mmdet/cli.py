@@ -14,7 +14,7 @@ from mmengine.config import Config, DictAction
 from .compat.devices import select_device
 from .export import export
 from .files import require_free, write_text
-from .fitting.calibrate import calibrate
+from .fitting.calibrate import MAX_IMAGES, calibrate
 from .postprocess.coverage import Coverage
 from .predictor import Predictor
 from .report.ablation import accuracy_table
@@ -26,7 +26,7 @@ from .workflows.demo import demo
 from .workflows.import_darknet import import_darknet
 from .workflows.init import init, open_start
 from .workflows.predict import predict
-from .workflows.upgrade import MAX_IMAGES, upgrade
+from .workflows.upgrade import upgrade
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -61,7 +61,7 @@ def _calibrate(args: argparse.Namespace) -> None:
 
 
 def _upgrade(args: argparse.Namespace) -> None:
-    options = (Coverage(args.level, args.joint), args.max_images, args.overwrite)
+    options = (Coverage(args.level, args.joint), args.max_images, args.overwrite, args.flip)
     print(upgrade(_config(args), args.checkpoint, args.out, *options))
     print(f"Wrote config.py and model.pth into {args.out}")
 
@@ -171,7 +171,8 @@ def _parser() -> argparse.ArgumentParser:
         verb.add_argument("checkpoint")
         _add_out(verb)
         _add_coverage(verb, level=0.9, joint=False)
-    verb.add_argument("--max-images", type=int, default=MAX_IMAGES, help="of the training data")
+    verb.add_argument("--max-images", type=int, default=MAX_IMAGES, help="of each split")
+    verb.add_argument("--flip", action="store_true", help="also detect in the mirror image")
 
     verb = add_verb(_predict, "detect objects in images, folders and video")
     verb.add_argument("checkpoint")

@@ -1,6 +1,6 @@
-"""Intervals with a stated coverage: the model, fitting it, what it is valid for, and its format."""
+"""Scores, probabilities and intervals: the model, fitting it, its validity and its format."""
 
-from .linear import Calibration
-from .stored import StoredCalibration
+from .learnt import LearntCalibration
+from .stored import Calibration, StoredCalibration
 
-__all__ = ["Calibration", "StoredCalibration"]
+__all__ = ["Calibration", "LearntCalibration", "StoredCalibration"]

@@ -1,4 +1,4 @@
-"""Split-conformal intervals for the edges of final detections."""
+"""The intervals that format 1 stored. Nothing fits these now, but they give what they gave."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import border_margins, edge_sizes
+from ..ops import border_margins, edge_sizes, outwards
 from ..postprocess import BoxTable, ImageSizes
-from ..postprocess.coverage import Coverage
-
-FEATURES, STD_FEATURE = 8, 4  # how many `edge_features` gives, and the std's place among them
-_OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
+from ..postprocess.coverage import Coverage, relative_widths
 
 
 def edge_features(detections: BoxTable, image_sizes: ImageSizes) -> tuple[Tensor, Tensor]:
@@ -36,13 +33,8 @@ def edge_features(detections: BoxTable, image_sizes: ImageSizes) -> tuple[Tensor
     return torch.cat([zeros[..., None] + 1, logs, 10 * shifts[..., None]], dim=2), sizes
 
 
-def outwards(moves: Tensor) -> Tensor:
-    """Turn (N, 4, ...) moves of x1, y1, x2, y2 into moves away from the centre, or back."""
-    return torch.cat([-moves[:, :2], moves[:, 2:]], dim=1)
-
-
 @dataclass
-class Calibration:
+class LinearCalibration:
     """An interval reaches inwards and outwards from its edge, by a unit times a conformal factor.
 
     The two units are the box's size times a log-linear function of the edge's features.
@@ -72,11 +64,7 @@ class Calibration:
         return detections.replace(edge_intervals=ends.relu().minimum(limits[..., None]))
 
     def describe(self, coverage: Coverage) -> dict[str, Any]:
-        """Give the ``level``, ``joint``, and the intervals' ``relative_widths`` at other levels."""
-        own, levels = self.factors(coverage), sorted({*_OTHER_LEVELS, coverage.level})
-        widths = [
-            (other.level, (self.factors(other) / own).tolist())
-            for other in (Coverage(level, coverage.joint) for level in levels)
-            if other.boxes_needed <= len(self.errors)
-        ]
-        return dict(vars(coverage), relative_widths=widths)
+        return relative_widths(coverage, len(self.errors), self.factors)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return vars(self)

@@ -10,11 +10,13 @@ from mmengine.config import Config
 from torch import Tensor
 
 from ..settings.text import parse_config
-from .linear import Calibration
+from .learnt import LearntCalibration
+from .linear import LinearCalibration
 from .validity import plain, settings_of
 
 FORMAT_VERSION = 2
 _PREFIX = "calibration."
+Calibration = LearntCalibration | LinearCalibration
 
 
 @dataclass
@@ -30,8 +32,7 @@ class StoredCalibration:
         text = json.dumps(dict(checksum=self.checksum, settings=self.settings)).encode()
         state = dict(
             format_version=torch.tensor(FORMAT_VERSION),
-            coefficients=self.calibration.coefficients,
-            errors=self.calibration.errors,
+            **self.calibration.tensors(),
             valid_for=torch.tensor(list(text), dtype=torch.uint8),
         )
         return {_PREFIX + name: value for name, value in state.items()}
@@ -55,7 +56,9 @@ class StoredCalibration:
                 {"pipeline": dict(resizing=flat.pop("resizing"))} if "resizing" in flat else {}
             )
             valid_for["settings"] = dict(test_cfg=flat, **pipeline)
-        return cls(Calibration(state["coefficients"], state["errors"]), **valid_for)
+        if "coefficients" in state:
+            return cls(LinearCalibration(state["coefficients"], state["errors"]), **valid_for)
+        return cls(LearntCalibration.from_tensors(state), **valid_for)
 
 
 def migrate(checkpoint: Any) -> Any:

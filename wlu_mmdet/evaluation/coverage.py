@@ -79,7 +79,24 @@ def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[s
     if "proportional" in methods:
         methods["clipped"] = measure(intervals.clip(0, limits[..., None]), fitted)
     counts = {name: int(rows.sum()) for name, rows in groups.items()}
-    return dict(vars(coverage), boxes=counts, methods=methods)
+    quality = dict(vars(coverage), boxes=counts, methods=methods)
+    if "size_intervals" in detections:
+        low, high = detections["size_intervals"].transpose(2, 0, 1)
+        sizes = edge_sizes(truth)[:, :2]
+        inside = (low - 1e-4 <= sizes) & (sizes <= high + 1e-4)
+        quality["sizes"] = dict(coverage=held(inside), width=float((high - low).mean()))
+        quality["probabilities"] = probability_quality(matches)
+    return quality
+
+
+def probability_quality(matches: Matches) -> dict[str, float]:
+    """Give the Brier score, and the mean gap to the share of hits in the bins above 0.1 of ten."""
+    counted = ~matches.ignored[0]
+    stated, hits = matches.detections["probabilities"][counted], matches.matched[0, counted] >= 0
+    bins = np.minimum(stated * 10, 9).astype(int)
+    gaps = np.abs(np.bincount(bins, stated - hits, minlength=10))[1:]
+    error = gaps.sum() / max((bins > 0).sum(), 1)
+    return dict(brier=float(np.square(stated - hits).mean()), error=float(error))
 
 
 def _cross_fitted(errors: np.ndarray, odd: np.ndarray, coverage: Coverage) -> np.ndarray:

@@ -99,6 +99,8 @@ class UncertaintyMetric(BaseMetric):
             own = {f"coverage_{group}": share for group, share in method["coverage"].items()}
             own |= {key: method[key] for key in ("width", "interval_score")}
             metrics |= {key if name == "ours" else f"{name}_{key}": own[key] for key in own}
+        for kind, prefix in dict(sizes="size", probabilities="probability").items():
+            metrics |= {f"{prefix}_{key}": value for key, value in quality.get(kind, {}).items()}
         if self.plot and quality["methods"]:
             with replacing(Path(self.plot)) as scratch:
                 reliability(quality).save(scratch)

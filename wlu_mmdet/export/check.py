@@ -57,7 +57,7 @@ def _count_matches(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.n
     for row in range(len(expected["scores"])):
         close = free.copy()
         for name, values in actual.items():
-            tolerance = _SCORE if name == "scores" else _PIXELS
+            tolerance = _SCORE if name in ("scores", "probabilities") else _PIXELS
             near = np.isclose(
                 values, expected[name][row], rtol=2e-3 * (values.ndim > 1), atol=tolerance
             )

@@ -19,7 +19,7 @@ from .check import check, clutter
 from .graph import THRESHOLDS, WholeModel
 from .operators import ExportableOps
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _OPSET = 17
 
 

@@ -24,6 +24,8 @@ OUTPUTS = dict(
     edge_stds="edge_stds",
     edge_intervals="edge_intervals",
     images="image_index",
+    size_intervals="size_intervals",
+    probabilities="probabilities",
 )
 
 

@@ -26,8 +26,12 @@ _MIN_IOU = 0.45  # below this, a candidate is not an attempt at that object
 _MAX_VALUES = 2**27  # of features, in half precision: 268 MB
 _MAX_PER_IMAGE = 100
 _MIN_EXAMPLES = 50
-_STEPS, _BATCH, _DROPOUT = 3000, 512, 0.6
+_STEPS, _BATCH, _DROPOUT = 1500, 512, 0.6
 Rows = dict[str, Tensor]  # of `Examples`
+
+
+class TooFewExamples(ValueError):
+    """The detector finds too little to fit a branch to."""
 
 
 @dataclass
@@ -113,7 +117,7 @@ def fit_branch(examples: Examples, num_classes: int) -> VarianceBranch:
     """Maximise the Laplace likelihood, and keep the step that did best on a tenth of the images."""
     rows = examples.rows
     if (count := len(rows["labels"])) < _MIN_EXAMPLES:
-        raise ValueError(
+        raise TooFewExamples(
             f"Only {count} of the model's boxes are near an object of their class, and "
             f"{_MIN_EXAMPLES} are needed. Do the classes and images fit this model?"
         )

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 
 from ..calibration import Calibration
-from ..calibration.fit import Matched
+from ..calibration.fit import Examples
 from ..data.loading import batches
 from ..evaluation.coverage import interval_quality
 from ..evaluation.matching import COCO_IOUS, Columns, Matches, match, objects_table, rows_of
@@ -71,18 +72,37 @@ class Outputs:
     def match(self, test_cfg: Mapping[str, Any], ious: Sequence[float] = COCO_IOUS) -> Matches:
         return match(self.detect(test_cfg), self.objects, ious)
 
-    def matched(self, test_cfg: Mapping[str, Any]) -> Matched:
-        detections, objects = self.match(test_cfg, [0.5]).pairs()
-        errors = objects["bboxes"].clip(0, detections.pop("limits")) - detections["bboxes"]
-        columns: Any = {name: torch.from_numpy(values) for name, values in detections.items()}
-        return Matched(BoxTable(**columns), self.sizes, torch.from_numpy(errors).float())
+    def examples(self, test_cfg: Mapping[str, Any]) -> Examples:
+        """Return what a calibration is fitted to. Raise ``ValueError`` if it is too little."""
+        detections = self.table(test_cfg)
+        columns = {**self.columns(detections), "rows": detections.indices().numpy()}
+        matches = match(columns, self.objects)
+        own, objects = matches.pairs()
+        PostProcessor(test_cfg).coverage.rank(len(own["rows"]))
+        hits, counted = np.zeros((len(columns["rows"]), 10), bool), np.zeros_like(columns["rows"])
+        hits[matches.detections["rows"]] = matches.matched.T >= 0
+        counted[matches.detections["rows"]] = ~matches.ignored[0]
+        errors = np.zeros_like(columns["bboxes"])
+        errors[own["rows"]] = objects["bboxes"].clip(0, own["limits"]) - own["bboxes"]
+        return Examples(detections, self.sizes, *map(torch.from_numpy, (hits, counted, errors)))
+
+    def without_branch(self) -> BoxTable:
+        """Return the candidates as they are without a variance branch."""
+        candidates = self.candidates
+        if candidates.shifts is None:
+            return candidates
+        return candidates.replace(shifts=None, edge_stds=candidates.head_stds)
+
+    def own_detections(self, test_cfg: Mapping[str, Any]) -> BoxTable:
+        return replace(self, candidates=self.without_branch()).table(test_cfg)
 
     def interval_quality(self, test_cfg: Mapping[str, Any], calibration: Calibration) -> dict:
         matches = match(self.detect(test_cfg, calibration), self.objects, [0.5])
         return interval_quality(matches, calibration.describe(PostProcessor(test_cfg).coverage))
 
-    def mean_ap(self, test_cfg: Mapping[str, Any]) -> float:
-        return float(average_precision(self.match(test_cfg)).mean())
+    def mean_ap(self, test_cfg: Mapping[str, Any], calibration: Calibration | None = None) -> float:
+        matches = match(self.detect(test_cfg, calibration), self.objects)
+        return float(average_precision(matches).mean())
 
 
 def prepared(model: WLUDetector, loaded: dict) -> Batch:

@@ -19,7 +19,7 @@ from ..calibration.validity import changes, checksum_of, settings_of
 from ..compat.heads import mend_heads
 from ..compat.mmcv_ops import ops_device
 from ..postprocess import PostProcessor
-from ..postprocess.keys import OURS, box_section, names_fusion, require_known
+from ..postprocess.keys import OURS, box_section, flattened, names_fusion, require_known
 from ..postprocess.pipeline import without_steps_that_need
 from ..postprocess.table import missing_column
 from ..settings.pipelines import inference_loader, innermost
@@ -150,6 +150,8 @@ class WLUDetector(nn.Module):
     ) -> Plan:
         """Choose the source for ``test_cfg``. Raise ``ValueError`` if none gives what it needs."""
         require_known(test_cfg, others_read_it=not self.head_decoder)
+        if flattened(test_cfg).get("flip") and not self.head_decoder:
+            raise ValueError("test_cfg.flip needs a head that has a decoder.")
         if self.head_decoder:
             source: Source = Decoded(self.head_decoder)
             wanted = PostProcessor(test_cfg)

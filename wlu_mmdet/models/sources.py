@@ -5,7 +5,7 @@ Source                 Detectors                       Allows
 =====================  ==============================  ===================================
 ``FinalBoxes``         Any                             Intervals
 ``BeforeSuppression``  Two-stage, and dense heads      Also fusion
-``Decoded``            Heads that have a ``Decoder``   Also the variance branch, and export
+``Decoded``            Heads that have a ``Decoder``   Also flip, the variance branch, export
 =====================  ==============================  ===================================
 """
 
@@ -139,8 +139,18 @@ class Decoded(Source):
         self.decoder, self.skip = decoder, decoder.skip
 
     def candidates(self, detector: Any, batch: Batch, steps: PostProcessor) -> BoxTable:
-        features = detector.extract_feat(batch.inputs)
-        return self.decode(detector, features, detector.bbox_head(features), batch.sizes, steps)
+        def of(inputs: Tensor) -> BoxTable:
+            features = detector.extract_feat(inputs)
+            return self.decode(detector, features, detector.bbox_head(features), batch.sizes, steps)
+
+        if not steps.flip:
+            return of(batch.inputs)
+        widths = (batch.sizes.limits * batch.sizes.scales)[:, 0].round()
+        columns = torch.arange(batch.inputs.size(3), device=widths.device)
+        opposite = widths.long()[:, None] - 1 - columns
+        columns = torch.where(opposite >= 0, opposite, columns)  # the padding stays where it is
+        mirror = batch.inputs.gather(3, columns[:, None, None].expand_as(batch.inputs))
+        return BoxTable.cat([of(batch.inputs), of(mirror).mirrored(widths)])
 
     def decode(
         self, detector: Any, features: Any, outputs: tuple, sizes: ImageSizes, steps: PostProcessor

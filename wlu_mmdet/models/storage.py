@@ -79,10 +79,13 @@ def _unwrapped(state: dict) -> dict:
     return weights
 
 
-def stock_detector(cfg: Config, checkpoint: str | Path, device: torch.device) -> Any:
+def stock_detector(
+    cfg: Config, checkpoint: str | Path, device: torch.device, test_cfg: dict | None = None
+) -> Any:
     """Build the same network as MMDetection would have it, with none of our parts, to time it."""
     cfg = plugin_config(cfg)
     model = cfg.model
+    model.test_cfg = model.test_cfg if test_cfg is None else test_cfg
     model.type = detector_class(model.pop("base", None), model)
     model.pop("variance_branch", None)
     if names_fusion(model.test_cfg):

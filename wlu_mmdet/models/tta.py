@@ -10,6 +10,7 @@ from mmdet.structures.bbox import bbox_flip
 from mmengine.structures import InstanceData
 
 from ..postprocess import NMS, PostProcessor
+from ..postprocess.table import CALIBRATED
 
 _FLIPPED_EDGES = dict(horizontal=[2, 1, 0, 3], vertical=[0, 3, 2, 1], diagonal=[2, 3, 0, 1])
 
@@ -18,7 +19,7 @@ _FLIPPED_EDGES = dict(horizontal=[2, 1, 0, 3], vertical=[0, 3, 2, 1], diagonal=[
 class WLUTTAModel(DetTTAModel):
     """``DetTTAModel`` that keeps ``variances`` and ``edge_stds``, and takes our ``nms`` types.
 
-    It drops ``edge_intervals``: they were not calibrated for the merged boxes.
+    It drops what a calibration adds, which does not hold for the merged boxes.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -38,8 +39,11 @@ class WLUTTAModel(DetTTAModel):
 
 def _unflipped(sample: DetDataSample) -> InstanceData:
     detections = sample.pred_instances.clone()
-    if detections.pop("edge_intervals", None) is not None:
-        warnings.warn("No intervals: they were not calibrated for merged boxes.", stacklevel=1)
+    if [detections.pop(name) for name in CALIBRATED if name in detections]:
+        warnings.warn(
+            "No intervals: they were not calibrated for merged boxes. See `wlu upgrade --flip`.",
+            stacklevel=1,
+        )
     if sample.get("flip"):
         detections.bboxes = bbox_flip(detections.bboxes, sample.ori_shape, sample.flip_direction)
         if "edge_stds" in detections:

@@ -55,7 +55,11 @@ class VarianceBranch(nn.Module):
         )
         shifts, scales = self.distribution(seen, geometry(candidates, extents), candidates.labels)
         sizes = edge_sizes(candidates.bboxes)
-        return candidates.replace(shifts=shifts * sizes, edge_stds=scales * sizes * math.sqrt(2))
+        return candidates.replace(
+            shifts=shifts * sizes,
+            edge_stds=scales * sizes * math.sqrt(2),
+            head_stds=candidates.edge_stds,
+        )
 
     def distribution(self, seen: Tensor, geometry: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return (N, 4) locations and scales, given what ``levels`` made of the features."""

@@ -1,6 +1,14 @@
 """Pure tensor functions. Boxes are (x1, y1, x2, y2) throughout."""
 
-from .boxes import border_margins, box_centres, box_sizes, edge_sizes, paired_iou, per_edge
+from .boxes import (
+    border_margins,
+    box_centres,
+    box_sizes,
+    edge_sizes,
+    outwards,
+    paired_iou,
+    per_edge,
+)
 from .fusion import group_means
 from .likelihood import (
     gaussian_log_density,
@@ -26,6 +34,7 @@ __all__ = [
     "lower_bound",
     "nll_tanh",
     "nms_groups",
+    "outwards",
     "paired_iou",
     "per_edge",
     "standardised_pull",

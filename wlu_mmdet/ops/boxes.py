@@ -37,3 +37,8 @@ def paired_iou(a: Tensor, b: Tensor) -> Tensor:
     shared = shared * (torch.min(ay2, by2) - torch.max(ay1, by1)).relu()
     union = (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared
     return shared / union.clamp(min=1e-30)
+
+
+def outwards(moves: Tensor) -> Tensor:
+    """Turn (N, 4, ...) moves of x1, y1, x2, y2 into moves away from the centre, or back."""
+    return torch.cat([-moves[:, :2], moves[:, 2:]], dim=1)

@@ -1,7 +1,13 @@
 """The coverage that intervals are to have."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+_OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
 
 
 @dataclass(frozen=True)
@@ -24,11 +30,16 @@ class Coverage:
     def boxes_needed(self) -> int:
         return math.ceil(round(self.level / (1 - self.level), 6))
 
-    def rank(self, count: int) -> int:
+    def rank(self, count: int, images: int | None = None) -> int:
         """Index the conformal quantile among ``count`` sorted errors.
+
+        The usual rule allows for one more error that is worse than all. Boxes of one image are not
+        independent, so given the number of ``images``, this allows for one more such image.
 
         >>> Coverage(0.9).rank(99)
         89
+        >>> Coverage(0.9).rank(100, images=25)
+        93
         """
         if count < self.boxes_needed:
             raise ValueError(
@@ -36,4 +47,14 @@ class Coverage:
                 f"an object, but the calibration images give {count}. "
                 "Label more images, or ask for a lower level."
             )
-        return math.ceil(round((count + 1) * self.level, 6)) - 1
+        return min(math.ceil(round((count + count / (images or count)) * self.level, 6)), count) - 1
+
+
+def relative_widths(
+    coverage: Coverage, boxes: int, factors: Callable[[Coverage], Tensor]
+) -> dict[str, Any]:
+    """Give the ``level``, ``joint``, and the intervals' ``relative_widths`` at other levels."""
+    own, levels = factors(coverage), sorted({*_OTHER_LEVELS, coverage.level})
+    others = [Coverage(level, coverage.joint) for level in levels]
+    widths = [(o.level, (factors(o) / own).tolist()) for o in others if o.boxes_needed <= boxes]
+    return dict(vars(coverage), relative_widths=widths)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-OURS = ("correct_edges", "rescore", "final_score_thr", "intervals")
+OURS = ("flip", "correct_edges", "rescore", "final_score_thr", "intervals")
 STOCK = ("conf_thr", "score_thr", "min_bbox_size", "nms_pre", "nms", "max_per_img")
 
 

@@ -38,6 +38,7 @@ class PostProcessor:
         skip: Set[str] = frozenset(),
     ) -> None:
         given = flattened(test_cfg)
+        self.flip: bool = given.get("flip", False)  # add the candidates of the mirror image
         # A decoder applies these three, each in its head's own way.
         self.conf_thr: float = given.get("conf_thr", -1)
         self.score_thr: float = given.get("score_thr", 0)
@@ -68,7 +69,7 @@ class PostProcessor:
     @property
     def is_stock(self) -> bool:
         """Whether every step of ours is off."""
-        steps = (self.correct_edges, self.rescore, self.final_score_thr, self.fuses)
+        steps = (self.flip, self.correct_edges, self.rescore, self.final_score_thr, self.fuses)
         return not (any(steps) or self.calibration)
 
     @property

@@ -13,8 +13,10 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 # The columns that users get.
-PUBLIC = ("bboxes", "scores", "labels", "variances", "edge_stds", "edge_intervals")
+CALIBRATED = ("probabilities", "edge_intervals", "size_intervals")
+PUBLIC = ("bboxes", "scores", "labels", "variances", "edge_stds", *CALIBRATED)
 IN_PIXELS = ("bboxes", "edge_stds", "shifts")
+_EDGES = (*IN_PIXELS, "head_stds")
 
 
 @dataclass
@@ -29,11 +31,13 @@ class BoxTable:
     # From a decoder: the cell that predicted the box.
     cells: Tensor | None = None  # (N,) numbered through the levels
     origins: Tensor | None = None  # (N, 2) its centre
+    objectness: Tensor | None = None  # (N,) its part of the score, if the head has one
 
     # From a Gaussian head or a variance branch.
     variances: Tensor | None = None  # (N, 4) of the encoded x, y, w, h
     edge_stds: Tensor | None = None  # (N, 4)
     shifts: Tensor | None = None  # (N, 4) the error to expect of each edge
+    head_stds: Tensor | None = None  # (N, 4) a Gaussian head's own, where a branch replaced them
 
     # From fusion: (N, 4) weighted statistics of each edge, over the boxes of its group.
     group_weights: Tensor | None = None
@@ -43,6 +47,8 @@ class BoxTable:
 
     # From a calibration.
     edge_intervals: Tensor | None = None  # (N, 4, 2) low and high
+    size_intervals: Tensor | None = None  # (N, 2, 2) of the width and the height
+    probabilities: Tensor | None = None  # (N,) of matching an object at IoU 0.5
 
     # Any other field, such as masks, stays in its image's instances until the end.
     others: Sequence[InstanceData] = ()
@@ -80,6 +86,19 @@ class BoxTable:
         by_score = self.scores.index_select(0, rows).argsort(descending=True, stable=True)
         rows = rows.index_select(0, by_score)
         return rows.index_select(0, self.images.index_select(0, rows).argsort(stable=True))
+
+    def mirrored(self, widths: Tensor) -> "BoxTable":
+        """Flip candidates left to right, in images of these (B,) widths."""
+        edges = [2, 1, 0, 3]
+        swapped = {
+            name: column[:, edges] for name, column in self.columns().items() if name in _EDGES
+        }
+        signs = self.bboxes.new_tensor([-1, 1, -1, 1])
+        starts = widths.index_select(0, self.images)[:, None] * (1 - signs) / 2
+        swapped["bboxes"] = starts + swapped["bboxes"] * signs
+        if "shifts" in swapped:
+            swapped["shifts"] = swapped["shifts"] * signs
+        return self.replace(**swapped)
 
     @classmethod
     def cat(cls, tables: Sequence["BoxTable"]) -> "BoxTable":

@@ -24,6 +24,12 @@ def coverage_table(quality: Mapping[str, Any]) -> Table:
         ]
         for name, method in quality["methods"].items()
     ]
+    others = ""
+    if "sizes" in quality:
+        others = (
+            f" Intervals for width and height cover {quality['sizes']['coverage']:.1%}. "
+            f"Probabilities are off by {100 * quality['probabilities']['error']:.1f} points."
+        )
     return Table(
         f"Coverage of {quality['level'] * 100:g}% intervals",
         [
@@ -35,5 +41,5 @@ def coverage_table(quality: Mapping[str, Any]) -> Table:
         [*rows, ["Matched boxes", *(f"{quality['boxes'][group]:,}" for group in groups), "", ""]],
         f"Percent of {'boxes whose four edges' if quality['joint'] else 'edges that'} lie inside, "
         "for detections that match an object. Scores are split at 0.3 and 0.7. The interval score "
-        "is relative to the object's size, and lower is better.",
+        f"is relative to the object's size, and lower is better.{others}",
     )

@@ -14,7 +14,8 @@ class YOLOXDecoder(Decoder):
     def candidates(self, outputs: tuple, sizes: ImageSizes, test_cfg: PostProcessor) -> BoxTable:
         class_maps, box_maps, objectness_maps = outputs
         logits, labels = flattened(class_maps, self.head.num_classes).max(dim=2)
-        scores = logits.sigmoid() * flattened(objectness_maps, 1)[..., 0].sigmoid()
+        objectness = flattened(objectness_maps, 1)[..., 0].sigmoid()
+        scores = logits.sigmoid() * objectness
         images, cells = (scores >= test_cfg.score_thr).nonzero().unbind(1)
         origins, strides = (values.index_select(0, cells) for values in self.priors(class_maps))
         predictions = flattened(box_maps, 4)[images, cells]
@@ -27,6 +28,7 @@ class YOLOXDecoder(Decoder):
             bboxes=torch.cat([centres - halves, centres + halves], dim=1),
             scores=scores[images, cells],
             labels=labels[images, cells],
+            objectness=objectness[images, cells],
             cells=cells,
             origins=origins,
         )

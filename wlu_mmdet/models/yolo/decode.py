@@ -49,4 +49,6 @@ def yolo_candidates(
 
     rows, labels = (chances[:, 5:] > test_cfg.score_thr).nonzero().unbind(1)
     boxes = boxes[rows]
-    return boxes.replace(scores=boxes.scores * chances[:, 5:][rows, labels], labels=labels)
+    return boxes.replace(
+        scores=boxes.scores * chances[:, 5:][rows, labels], labels=labels, objectness=boxes.scores
+    )

@@ -14,9 +14,9 @@ from mmengine.device import get_device
 from mmengine.structures import InstanceData
 from PIL import Image
 
-from ...calibration.fit import fit_calibration
+from ...calibration.fit import fit_calibration, fit_ranker
 from ...data.images import read_image
-from ...data.loading import labelled_images, split_off
+from ...data.loading import labelled_images
 from ...evaluation.timing import hardware
 from ...files import digest, require_free, write_text
 from ...fitting.outputs import run_model
@@ -133,11 +133,8 @@ def _interval_quality(variant: Variant) -> dict[str, Any] | None:
         calibration = trial.model().wlu_plan().steps.calibration
     else:
         try:
-            halves = map(trial.tuning.subset, split_off(len(trial.tuning), 1 / 3))
-            tuning, held_out = (half.matched(variant.test_cfg) for half in halves)
-            calibration = fit_calibration(
-                tuning, held_out, PostProcessor(variant.test_cfg).coverage
-            )
+            ranking = fit_ranker(trial.tuning.examples(variant.test_cfg))
+            calibration, _ = fit_calibration(ranking, PostProcessor(variant.test_cfg).coverage)
         except ValueError:  # too few images or boxes
             return None
     quality = calibration and trial.test.interval_quality(variant.test_cfg, calibration)

@@ -32,6 +32,8 @@ _JSON_NAMES = dict(
     box="bboxes",
     edge_stds="edge_stds",
     edge_intervals="edge_intervals",
+    size_intervals="size_intervals",
+    probability="probabilities",
 )
 
 

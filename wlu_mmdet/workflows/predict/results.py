@@ -7,7 +7,7 @@ from typing import Any
 
 from ...files import require_free, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RESULTS, _JOURNAL = "predictions.json", ".unfinished.jsonl"
 
 

@@ -1,22 +1,26 @@
-"""What an upgrade gained on the validation data."""
+"""What an upgrade gains, on images that did not fit it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from tqdm import trange
 
-from ...calibration.linear import Calibration
+from ...evaluation.coverage import interval_quality
+from ...evaluation.matching import Columns, match
 from ...evaluation.precision import average_precision, resamples, with_interval
 from ...fitting.outputs import Outputs
+from ...fitting.steps import Fitted, fit_upgrade
 from ...report.intervals import coverage_table
 from ...report.tables import Table, interval, number
 
 
 @dataclass
 class UpgradeResult:
-    """What was done, and what it gave on the validation data. APs are out of 100."""
+    """What was done, and what it gave. APs are out of 100."""
 
+    title: str
     notes: list[str]
     before: dict[str, float]
     after: dict[str, float]
@@ -36,32 +40,51 @@ class UpgradeResult:
         ]
         before, after = self.milliseconds
         rows.append(["ms per image", f"{before:.2f}", f"{after:.2f}", f"{after / before - 1:+.1%}"])
-        accuracy = Table(
-            "On the validation data", ["", "Before", "After", "Gain (95% interval)"], rows
-        )
+        accuracy = Table(self.title, ["", "Before", "After", "Gain (95% interval)"], rows)
         tables = [accuracy, coverage_table(self.intervals)]
         return "\n".join([*self.notes, "", *(table.markdown() for table in tables)])
 
 
+def detections_of(outputs: Outputs, fitted: Fitted) -> Columns:
+    if not fitted.uses_branch:
+        outputs = replace(outputs, candidates=outputs.without_branch())
+    return outputs.detect(fitted.test_cfg, fitted.calibration)
+
+
+def cross_fitted(plain: Outputs, outputs: Outputs, original: dict, start: dict) -> Columns:
+    """Repeat the whole upgrade without each part of the images in turn, and apply it to that."""
+    count, parts = min(2 if len(outputs) > 600 else 4, len(outputs)), []
+    for fold in trange(count, desc="Cross-fitting", leave=False):
+        own = np.arange(fold, len(outputs), count)
+        others = np.setdiff1d(np.arange(len(outputs)), own).tolist()
+        before = plain.subset(others).own_detections(original)
+        fitted = fit_upgrade(outputs.subset(others), start, before)
+        part = detections_of(outputs.subset(own.tolist()), fitted)
+        parts.append({**part, "images": own[part["images"]]})
+    shared = set.intersection(*map(set, parts))
+    return {name: np.concatenate([part[name] for part in parts]) for name in shared}
+
+
 def before_and_after(
+    title: str,
     notes: list[str],
-    outputs: Outputs,
-    checked: Outputs,
+    plain: Outputs,
     original: Mapping[str, Any],
-    test_cfg: Mapping[str, Any],
-    calibration: Calibration,
+    detections: Columns,
+    description: Mapping[str, Any],
     times: list[float],
 ) -> UpgradeResult:
-    def aps(settings: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        ap = 100 * average_precision(outputs.match(settings), resamples(len(outputs)))
+    def aps(columns: Columns) -> dict[str, np.ndarray]:
+        ap = 100 * average_precision(match(columns, plain.objects), resamples(len(plain)))
         return dict(mAP=ap.mean(axis=1), AP50=ap[:, 0], AP75=ap[:, 5])
 
-    before, after = aps(original), aps(test_cfg)
+    before, after = aps(plain.columns(plain.own_detections(original))), aps(detections)
     return UpgradeResult(
+        title,
         notes,
         before={name: values[0] for name, values in before.items()},
         after={name: values[0] for name, values in after.items()},
         gains={name: with_interval(after[name] - before[name]) for name in before},
         milliseconds=times,
-        intervals=checked.interval_quality(test_cfg, calibration),
+        intervals=interval_quality(match(detections, plain.objects, [0.5]), description),
     )
