@@ -5,6 +5,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
+  - anyascii
+  - huggingface_hub
   - mmcv=2.1.0=cpu*
   - mmdet=3.3.0
   - mmengine
@@ -13,5 +15,6 @@ dependencies:
   - pytest
   - pytest-xdist
   - python-build
+  - safetensors
   - setuptools<80
   - tqdm

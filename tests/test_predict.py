@@ -76,7 +76,7 @@ def test_the_json_and_the_candidates_picture(demo_dir, scene, tmp_path):
         "size_intervals": expected.size_intervals[0].tolist(),
         "probability": expected.probabilities[0].item(),
     }
-    assert Image.open(tmp_path / "pictures" / "0001.png.jpg").size == (1606, 800)
+    assert Image.open(tmp_path / "pictures" / "0001.jpg").size == (1606, 800)
 
 
 def test_video(demo_dir, scene, tmp_path):
@@ -89,7 +89,7 @@ def test_video(demo_dir, scene, tmp_path):
     results = predict(demo_dir, tmp_path / "out", tmp_path / "clip.avi", "--batch-size", 2)
     assert [image["frame"] for image in results["images"]] == [0, 1, 2]
     assert all(image["detections"] for image in results["images"])
-    drawn = cv2.VideoCapture(str(tmp_path / "out" / "pictures" / "clip.avi.mp4"))
+    drawn = cv2.VideoCapture(str(tmp_path / "out" / "pictures" / "clip.mp4"))
     assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (3, 5)
 
     shutil.copy(demo_dir / "config.py", tmp_path / "text.mp4")
@@ -145,6 +145,7 @@ def test_an_array_on_another_scale_is_refused(scale, demo_dir, scene):
     [
         ("config.py", [], r"config\.py is not a checkpoint"),
         ("", [], "is a folder"),
+        ("model.onnx", [], "is an ONNX graph"),
         ("model.pth", ["--score-thr", "30"], r"must be in \[0, 1\]"),
         ("model.pth", ["--config", "nothing.py"], "No such file"),
         ("model.pth", ["--out", __file__], "is a file"),
@@ -224,7 +225,7 @@ def test_earlier_pictures_are_neither_input_nor_left_behind(demo_dir, scene, tmp
     own = shutil.copy(scene, tmp_path / "first" / "pictures" / "own.png")
     predict(demo_dir, tmp_path / "first", tmp_path / "a.png", "--overwrite")
     assert sorted(file.name[0] for file in own.parent.iterdir()) == ["a", "o"]
-    with pytest.raises(SystemExit, match="inputs are pictures"):
+    with pytest.raises(SystemExit, match="inputs lie where results go"):
         predict(demo_dir, tmp_path / "first", own.parent, "--overwrite")
 
 

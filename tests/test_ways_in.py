@@ -31,7 +31,7 @@ def install(way, folder):
     """Install a copy of the project into a new environment that borrows our dependencies."""
     source = folder / "source"
     source.mkdir()
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "pyproject.toml", "README.md", "wlu_mmdet_cli.py"):
         shutil.copy(ROOT / name, source)
     for name in ("wlu_mmdet", "configs", "tools"):
         ignore = shutil.ignore_patterns("__pycache__")
@@ -131,6 +131,15 @@ def test_two_cpu_processes_on_loopback(scenes, tmp_path):
 def test_a_broken_mmcv_names_the_command_that_mends_it(sabotage, tmp_path):
     output = run("-c", f"import sys; {sabotage}; import wlu_mmdet", cwd=tmp_path, succeeds=False)
     assert Path(output.split()[-1]).samefile(ROOT / "tools" / "install_mmcv.py")
+
+
+@pytest.mark.parametrize("command", ["--help", "predict --help", "predict"])
+def test_help_and_usage_errors_import_nothing_heavy(command, tmp_path):
+    code = "import sys; sys.modules.update(torch=None, mmcv=None, mmengine=None, numpy=None)\n"
+    code += "import wlu_mmdet_cli; wlu_mmdet_cli.main()"
+    output = run("-c", code, *command.split(), cwd=tmp_path, succeeds="help" in command)
+    assert output.startswith("usage: wlu")
+    assert "Traceback" not in output
 
 
 def test_a_gpu_without_ops_gets_nms_on_the_cpu_and_the_command_that_mends_it(monkeypatch):

@@ -1,10 +1,13 @@
 """Write files whole or not at all."""
 
 import contextlib
+import csv
 import hashlib
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -24,6 +27,19 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8", "backslashreplace")  # a file name can hold any bytes
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a table in which a spreadsheet takes no text for a formula, and reads any script."""
+
+    def cell(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([header, *([cell(row.get(name)) for name in header] for row in rows)])
+    write_text(path, "\ufeff" * (not text.getvalue().isascii()) + text.getvalue())
 
 
 def digest(path: str | Path) -> str:

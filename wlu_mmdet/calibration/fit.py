@@ -18,7 +18,6 @@ _QUANTILE = 0.95  # of the error on either side, which the units are fitted to
 _RANKER_PRIOR, _WIDTH_PRIOR = 60.0, 200.0
 _GROUP_PRIOR = 40  # a group of so many boxes gets half of its own offset
 _KNOTS = 48
-_IMAGES_AT_ONCE = 64
 
 
 class Examples(NamedTuple):
@@ -51,11 +50,7 @@ class Ranking(NamedTuple):
 def fit_ranker(examples: Examples) -> Ranking:
     """Learn the share of IoU thresholds at which a detection is a hit, and a hit at 0.5."""
     detections = examples.detections
-    parts = (detections.images // _IMAGES_AT_ONCE).unique_consecutive(return_counts=True)[1]
-    chunks = [
-        features_of(detections[r], examples.sizes)
-        for r in detections.indices().split(parts.tolist())
-    ]
+    chunks = [features_of(part, examples.sizes) for part in detections.by_images(64)]
     features = Features(*map(torch.cat, zip(*chunks, strict=True)))
     hits, start = examples.hits.float(), features.boxes[:, :1]
     targets = torch.stack([hits.mean(dim=1), hits[:, 0]], dim=1)

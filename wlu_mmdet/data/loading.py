@@ -2,7 +2,7 @@
 
 import copy
 import filecmp
-import warnings
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -54,12 +54,13 @@ def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
         return [Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset))]
 
     trained_on = defaultdict(list)  # by name, so that few files are ever compared
-    for settings in leaves(cfg.train_dataloader) if cfg.get("train_dataloader") else []:
+    loader = cfg.get("train_dataloader")
+    for settings in leaves(loader) if loader else cfg.get("trained_on", []):
         try:
             dataset = _built(cfg, "train", settings)
         except (OSError, ValueError):  # calibrating needs no training data
             source = settings.get("ann_file", "A training set")
-            warnings.warn(f"{source} cannot be read, so an overlap is not ruled out.", stacklevel=1)
+            print(f"{source} cannot be read, so the model may know these images.", file=sys.stderr)
             continue
         for path in filter(Path.is_file, paths(dataset)):
             trained_on[path.resolve().name].append(path)

@@ -27,21 +27,48 @@ def average_precision(matches: Matches, weights: np.ndarray | None = None) -> np
         count = max(detections["images"].max(initial=0), objects["images"].max(initial=0)) + 1
         return average_precision(matches, np.ones((1, count)))[0]
 
-    total, classes = np.zeros((len(weights), len(matches.matched))), np.zeros((len(weights), 1))
-    for label in np.unique(objects["labels"][matches.counted]):
+    return mean_of_classes(class_precisions(matches, weights), weights, matches)
+
+
+def mean_of_classes(
+    aps: dict[int, np.ndarray], weights: np.ndarray, matches: Matches
+) -> np.ndarray:
+    each = np.reshape(list(aps.values()), (len(aps), len(weights), len(matches.matched)))
+    counts = (~np.isnan(each)).sum(axis=0)
+    return np.nansum(each, axis=0) / np.where(counts > 0, counts, np.nan)
+
+
+def class_precisions(matches: Matches, weights: np.ndarray) -> dict[int, np.ndarray]:
+    """Return each class's (R, T) AP. It is NaN for a resample without objects of the class."""
+    detections, objects, aps = matches.detections, matches.objects, {}
+    for label in np.unique(objects["labels"][matches.counted]).tolist():
         rows = np.flatnonzero(detections["labels"] == label)
         with_objects = objects["images"][matches.counted & (objects["labels"] == label)]
         wanted = weights @ np.bincount(with_objects, minlength=weights.shape[1])[:, None]
-        classes += wanted > 0
+        marks = (matches.matched[:, rows] >= 0, matches.ignored[:, rows])
         step = max(_MAX_CELLS // max(len(rows), 1), 1)
-        for part in (slice(start, start + step) for start in range(0, len(weights), step)):
-            total[part] += _of_class(
-                weights[part][:, detections["images"][rows]],
-                matches.matched[:, rows] >= 0,
-                matches.ignored[:, rows],
-                wanted[part].clip(min=1),
+        parts = [
+            _of_class(
+                weights[part][:, detections["images"][rows]], *marks, wanted[part].clip(min=1)
             )
-    return total / np.where(classes > 0, classes, np.nan)
+            for part in (slice(start, start + step) for start in range(0, len(weights), step))
+        ]
+        aps[label] = np.where(wanted > 0, np.concatenate(parts), np.nan)
+    return aps
+
+
+def precision_and_recall(matches: Matches, label: int | None = None) -> dict[str, np.ndarray]:
+    """Give both, and F1, at scores from 0.01 to 0.99, for one class or for all together."""
+    rows, wanted = ~matches.ignored[0], matches.counted
+    if label is not None:
+        rows = rows & (matches.detections["labels"] == label)
+        wanted = wanted & (matches.objects["labels"] == label)
+    thresholds = np.arange(1, 100) / 100
+    kept = (-matches.detections["scores"][rows]).searchsorted(-thresholds, "right")
+    hits = np.append(0, (matches.matched[0, rows] >= 0).cumsum())[kept]
+    precision, recall = hits / np.where(kept > 0, kept, np.nan), hits / wanted.sum()
+    f1 = 2 * hits / (kept + wanted.sum())
+    return dict(threshold=thresholds, precision=precision, recall=recall, F1=f1)
 
 
 def _of_class(

@@ -52,7 +52,9 @@ class Outputs:
     def table(
         self, test_cfg: Mapping[str, Any], calibration: Calibration | None = None
     ) -> BoxTable:
-        return PostProcessor(test_cfg, calibration, self.skip)(self.candidates, self.sizes)
+        steps = PostProcessor(test_cfg, calibration, self.skip)
+        detections = steps.select(self.candidates, self.sizes)
+        return BoxTable.cat([steps.annotate(part, self.sizes) for part in detections.by_images(64)])
 
     def likely_objects(self, test_cfg: Mapping[str, Any]) -> BoxTable:
         """Return the best detections before any rescoring, as many as there are objects."""

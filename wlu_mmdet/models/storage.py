@@ -26,6 +26,7 @@ from ..settings.files import copy_config
 from ..settings.pipelines import configured_classes
 from ..settings.text import config_text
 from .detector import WLUDetector, detector_class
+from .pretrained import DETR, detr_checkpoint
 
 
 def plugin_config(cfg: Config) -> Config:
@@ -49,6 +50,13 @@ def load_detector(cfg: Config, checkpoint: str | Path, device: str | None = None
 
 
 def read_checkpoint(path: str | Path) -> dict:
+    if path == DETR and not Path(path).is_file():
+        return detr_checkpoint()
+    if Path(path).suffix.lower() == ".onnx":
+        raise ValueError(
+            f"{path} is an ONNX graph, which runs in ONNX Runtime. Give the model.pth that it was "
+            "exported from."
+        )
     with quietly():
         return CheckpointLoader.load_checkpoint(str(path), map_location="cpu")
 

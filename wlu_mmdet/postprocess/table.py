@@ -87,6 +87,11 @@ class BoxTable:
         rows = rows.index_select(0, by_score)
         return rows.index_select(0, self.images.index_select(0, rows).argsort(stable=True))
 
+    def by_images(self, count: int) -> list["BoxTable"]:
+        """Split rows that are sorted by image into parts of so many images, to bound memory."""
+        lengths = (self.images // count).unique_consecutive(return_counts=True)[1].tolist()
+        return [self[rows] for rows in self.indices().split(lengths or [0])]
+
     def mirrored(self, widths: Tensor) -> "BoxTable":
         """Flip candidates left to right, in images of these (B,) widths."""
         edges = [2, 1, 0, 3]

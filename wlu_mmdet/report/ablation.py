@@ -1,15 +1,13 @@
 """An ablation's results as Markdown and as one self-contained page."""
 
-import base64
-import io
 from collections.abc import Mapping
 from typing import Any
 
-import jinja2
 from PIL import Image
 
 from . import plots
 from .intervals import coverage_table
+from .page import Gallery, render
 from .tables import Table, interval, number
 
 
@@ -28,17 +26,12 @@ def html_page(results: Mapping[str, Any], example: Mapping[str, Image.Image]) ->
         )
     if results["intervals"]:
         figures[f"Reliability: {results['shown']}"] = plots.reliability(results["intervals"])
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    pages.filters["inline"] = _data_url
-    return pages.get_template("ablation.html").render(
-        results=results, tables=_tables(results), figures=figures, example=example
-    )
-
-
-def _data_url(picture: Image.Image) -> str:
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    galleries = [Gallery(title, [("", picture)]) for title, picture in figures.items()]
+    title = "One image before and after suppression"
+    galleries.append(Gallery(title, list(example.items()), photos=True))
+    seeds = ", ".join(map(str, results["seeds"]))
+    line = f"{results['images']} images.{f' Means over seeds {seeds}.' if seeds else ''}"
+    return render(f"Ablation on {results['data']}", [line], [*_tables(results), *galleries])
 
 
 def _tables(results: Mapping[str, Any]) -> list[Table]:

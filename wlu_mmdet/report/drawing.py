@@ -1,14 +1,17 @@
-"""Draw detections, with a band along each edge for its uncertainty."""
+"""Draw detections, with an error bar at the middle of each edge."""
 
 import colorsys
 from collections.abc import Sequence
 
-import torch
-from matplotlib import font_manager
+import cv2
+import numpy as np
 from mmengine.structures import InstanceData
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
-_BAND_OPACITY = 110  # of 255: plain to see, and the object's edge shows through
+from .fonts import font_at, legible
+
+_MAX_CAPTIONS = 100
+_CROP_SIDE = 360
 
 
 def draw_detections(
@@ -16,43 +19,97 @@ def draw_detections(
 ) -> Image.Image:
     """Return an RGB copy of ``image``, enlarged by ``zoom``, with the detections on it.
 
-    Each edge gets a band: its interval, or else one standard deviation on either side.
-    If they have ``scores``, each gets a caption.
+    An error bar spans an edge's interval, or else one standard deviation on either side.
+    If they have ``scores``, those get a caption that have room for one.
     """
     size = (max(round(image.width * zoom), 2), max(round(image.height * zoom), 2))
-    picture = image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
-    draw = ImageDraw.Draw(picture, "RGBA")
-    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), max(12, min(size) // 40))
-    boxes = detections.bboxes * zoom
-    stds = detections.get("edge_stds", torch.zeros_like(boxes)) * zoom
-    bands = torch.stack([boxes - stds, boxes + stds], dim=2)  # (N, 4, 2)
-    if "edge_intervals" in detections:
-        bands = detections.edge_intervals * zoom
-
-    rows = list(zip(boxes.tolist(), bands.tolist(), detections.labels.tolist(), strict=True))
-    for (x1, y1, x2, y2), (left, top, right, bottom), label in reversed(rows):
-        fill = (*_colour(label), _BAND_OPACITY)
-        for low, high in (left, right):
-            draw.rectangle((low, y1, high, y2), fill=fill)
-        for low, high in (top, bottom):
-            draw.rectangle((x1, low, x2, high), fill=fill)
-        line = "white" if left[1] > left[0] else _colour(label)  # to be seen on its band
-        draw.rectangle((x1, y1, x2, y2), outline=line, width=max(1, min(size) // 400))
-
-    if "scores" not in detections:
-        return picture
-    # Captions go over all bands, and the best detection's over the others.
-    for (box, band, label), score in zip(rows[::-1], detections.scores.tolist()[::-1], strict=True):
-        caption = f"{class_names[label]} {score:.2f}"
-        *_, width, height = draw.textbbox((0, 0), caption, font)
-        x = max(0, min(box[0], picture.width - width - 4))
-        y = max(0, band[1][0] - height - 3)
+    picture = image.convert("RGB")
+    if size != image.size:
+        picture = Image.fromarray(cv2.resize(np.asarray(picture), size))
+    draw, unit = ImageDraw.Draw(picture), max(1, round(max(size) / 1000))
+    boxes, labels = detections.bboxes.numpy() * zoom, detections.labels.tolist()
+    for box, label in zip(boxes.tolist()[::-1], labels[::-1], strict=True):
         draw.rectangle(
-            (x, y, x + width + 4, y + height + 2),
-            fill=(*(part // 2 for part in _colour(label)), 220),
+            box, outline=_colour(label), width=unit * (1 + (min(_sides(box)) > 60 * unit))
         )
-        draw.text((x + 2, y), caption, fill="white", font=font)
+    if "edge_intervals" in detections:
+        _draw_bars(draw, boxes, detections.edge_intervals.numpy() * zoom, unit)
+    elif "edge_stds" in detections:
+        ends = boxes[..., None] + detections.edge_stds.numpy()[..., None] * [-zoom, zoom]
+        _draw_bars(draw, boxes, ends, unit)
+    if "scores" in detections:
+        names = [class_names[label] for label in labels]
+        _draw_captions(picture, boxes, names, detections.scores.tolist(), labels, 12 * unit)
     return picture
+
+
+def _sides(box: Sequence[float]) -> tuple[float, float]:
+    return box[2] - box[0], box[3] - box[1]
+
+
+def _draw_bars(draw: ImageDraw.ImageDraw, boxes: np.ndarray, ends: np.ndarray, unit: int) -> None:
+    """White on a dark rim, to be seen on any image. The caps shrink with the box."""
+    lines = []
+    for box, intervals in zip(boxes.tolist(), ends.tolist(), strict=True):
+        for edge, (low, high) in enumerate(intervals):
+            across = 1 - edge % 2
+            middle = (box[across] + box[across + 2]) / 2
+            cap = min(_sides(box)[across] / 10, 3 * unit)
+            strokes = [[(low, middle), (high, middle)]]
+            strokes += [[(end, middle - cap), (end, middle + cap)] for end in (low, high)]
+            lines += [[point[:: 1 if across else -1] for point in stroke] for stroke in strokes]
+    for line in lines:
+        draw.line([(x + unit, y + unit) for x, y in line], "black", unit)
+    for line in lines:
+        draw.line(line, "white", unit)
+
+
+def _draw_captions(
+    picture: Image.Image,
+    boxes: np.ndarray,
+    names: Sequence[str],
+    scores: Sequence[float],
+    labels: Sequence[int],
+    font_size: int,
+) -> None:
+    """Caption a box only where that covers no other, but always the best of each class."""
+    draw, taken, named = ImageDraw.Draw(picture), boxes, set()
+    for row, (x1, y1, x2, y2) in enumerate(boxes[:_MAX_CAPTIONS].tolist()):
+        name, file = legible(" ".join(names[row].split()))
+        text, font = f"{name} {scores[row]:.2f}", font_at(file, font_size)
+        size = np.array([font.getlength(text) + 4, font_size * 1.25])
+        starts = [(x, y) for y in (y1 - size[1], y2, y1, y2 - size[1]) for x in (x1, x2 - size[0])]
+        corners = np.clip(starts, 0, np.maximum(picture.size - size, 0))
+        places = np.hstack([corners, corners + size])
+        shared = np.minimum(places[:, None, 2:], taken[:, 2:])
+        shared = (shared - np.maximum(places[:, None, :2], taken[:, :2])).clip(min=0).prod(axis=2)
+        # A caption may lie on a box so large that it hides next to nothing of it.
+        covers = shared / (taken[:, 2:] - taken[:, :2]).prod(axis=1).clip(min=1)
+        worst = covers.max(axis=1).clip(min=0.03)
+        if worst.min() > 0.03 and labels[row] in named:
+            continue
+        place = places[worst.argmin()]
+        named.add(labels[row])
+        taken = np.vstack([taken, place])
+        draw.rectangle(place.tolist(), fill=tuple(part // 2 for part in _colour(labels[row])))
+        draw.text((place[0] + 2, place[1] + size[1] / 2), text, "white", font, anchor="lm")
+
+
+def draw_suspect(
+    pixels: np.ndarray, label: Sequence[float] | None, suggestion: Sequence[float] | None
+) -> Image.Image:
+    """Crop a BGR image to a square around a label, in red, and a suggestion, in green."""
+    boxes = {"#f22": label, "#1d3": None if suggestion == label else suggestion}
+    corners = np.reshape([box for box in boxes.values() if box], (-1, 2))
+    side = max(1.5 * np.ptp(corners, axis=0).max(), 48)
+    start = (corners.min(axis=0) + corners.max(axis=0) - side) / 2
+    zoom, image = _CROP_SIDE / side, Image.fromarray(pixels[..., ::-1].astype(np.uint8))
+    crop = image.crop((*start, *(start + side))).resize((_CROP_SIDE, _CROP_SIDE))
+    for width, (colour, box) in zip((4, 2), boxes.items(), strict=True):
+        if box:
+            place = (np.subtract(box, np.tile(start, 2)) * zoom).tolist()
+            ImageDraw.Draw(crop).rectangle(place, outline=colour, width=width)
+    return crop
 
 
 def _colour(label: int) -> tuple[int, int, int]:

@@ -13,8 +13,10 @@ from .intervals import METHODS
 _MIN_GROUP = 30  # the coverage of fewer boxes is mostly chance
 
 
-def _panels(count: int, height: float = 3.0, **options: Any) -> tuple[Figure, np.ndarray]:
-    figure = Figure((11, height), dpi=110, layout="constrained")
+def _panels(
+    count: int, height: float = 3.0, width: float = 11, **options: Any
+) -> tuple[Figure, np.ndarray]:
+    figure = Figure((width, height), dpi=110, layout="constrained")
     axes = figure.subplots(1, count, squeeze=False, **options)[0]
     for axis in axes:
         axis.grid(alpha=0.25)
@@ -30,6 +32,16 @@ def _picture(figure: Figure) -> Image.Image:
 
 def _floats(values: Any) -> np.ndarray:
     return np.array(list(values), float)  # None becomes NaN, which is not drawn
+
+
+def against_threshold(curves: Mapping[str, Any], best: Mapping[str, float]) -> Image.Image:
+    figure, (axis,) = _panels(1, width=5.5)
+    for name in ("precision", "recall", "F1"):
+        axis.plot(curves["threshold"], _floats(curves[name]), label=name)
+    axis.axvline(best["threshold"], color="grey", linewidth=1)
+    axis.set(xlabel="score threshold", xlim=(0, 1), ylim=(0, 1.02))
+    axis.legend(frameon=False)
+    return _picture(figure)
 
 
 def gains(rows: Sequence[Mapping[str, Any]]) -> Image.Image:

@@ -1,7 +1,7 @@
 """A titled table of text, for the terminal, Markdown and HTML."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -13,6 +13,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    marked: Sequence[int] = ()  # the rows to stand out on a page
 
     def markdown(self) -> str:
         header, *rows = [list(map(_as_text, row)) for row in [self.header, *self.rows]]

@@ -13,7 +13,7 @@ from .drawing import draw_detections
 
 @VISUALIZERS.register_module()
 class WLUVisualizer(DetLocalVisualizer):
-    """``DetLocalVisualizer`` that draws bands for detections with uncertainty."""
+    """``DetLocalVisualizer`` that draws error bars for detections with uncertainty."""
 
     def set_image(self, image: np.ndarray) -> None:
         super().set_image(image)
@@ -25,4 +25,4 @@ class WLUVisualizer(DetLocalVisualizer):
     ) -> np.ndarray:
         if "masks" in instances or not {"edge_stds", "edge_intervals"} & set(instances.keys()):
             return super()._draw_instances(image, instances, classes, palette)
-        return np.array(draw_detections(Image.fromarray(image), instances, classes))
+        return np.array(draw_detections(Image.fromarray(image), instances.cpu(), classes))

@@ -11,11 +11,14 @@ from typing import Any
 from mmdet.registry import MODELS, TASK_UTILS
 from mmengine.config import Config
 
-from .pipelines import inference_loader, innermost, loading_options, resizing_steps
+from .pipelines import inference_loader, innermost, leaves, loading_options, resizing_steps
 from .text import parse_config
 
 _RESIZING = {"Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad"}
 _NAMING = ("type", "base", "_scope_")
+_DATASETS = ("WLUDataset", "CocoDataset", "VOCDataset")
+_DATASET_KEYS = {"type", "ann_file", "data_root", "data_prefix", "metainfo", "indices", "split"}
+_DATASET_KEYS |= {"part", "voc_origin", "ignore_classes", "omit_classes"}
 _OPS = {"nms", "soft_nms", "RoIAlign", "RoIPool", "SimpleRoIAlign", "DeformRoIPoolPack"}
 _NOT_NEEDED = {"init_cfg", "pretrained", "teacher_ckpt", "batch_augments", "_scope_"}
 
@@ -40,6 +43,20 @@ def stored_config(checkpoint: dict) -> Config:
     to_float32 = any(step.get("to_float32") for step in innermost(inference_loader(cfg)).pipeline)
     steps.insert(0, dict(loading_options(cfg), type="LoadImageFromFile", to_float32=to_float32))
     return Config(dict(model=cfg.model, test_dataloader=dict(dataset=dict(pipeline=steps))))
+
+
+def stored_datasets(checkpoint: dict) -> list[dict]:
+    """Return the local, plain datasets that a checkpoint's config trains on."""
+    try:
+        values = parse_config(checkpoint["meta"]["cfg"], ("train_dataloader", "trained_on"))
+    except (KeyError, ValueError):
+        return []
+    loader = Config(values).get("train_dataloader")
+    datasets = [each.to_dict() for each in leaves(loader)] if loader else values.get("trained_on")
+    kept = [{k: v for k, v in each.items() if k in _DATASET_KEYS} for each in datasets or ()]
+    return [
+        each for each in kept if _short(each.get("type")) in _DATASETS and "://" not in str(each)
+    ]
 
 
 def _needed(value: Any) -> Any:

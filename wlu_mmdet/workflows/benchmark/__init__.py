@@ -1,5 +1,5 @@
 """``wlu benchmark``: our time and memory beside stock MMDetection's."""
 
-from .command import PARTS, benchmark
+from .command import benchmark
 
-__all__ = ["PARTS", "benchmark"]
+__all__ = ["benchmark"]

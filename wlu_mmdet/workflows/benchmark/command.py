@@ -16,12 +16,11 @@ from ...predictor import Predictor
 from . import postprocessing, training, whole_models
 from .comparison import Comparison
 
-PARTS = ("training", "postprocessing", "model", "onnx", "growth")
 _IMAGES = 8
 
 
 def benchmark(
-    cfg: Config, checkpoint: str | Path, device: str | None = None, parts: Collection[str] = PARTS
+    cfg: Config, checkpoint: str | Path, device: str | None, parts: Collection[str]
 ) -> dict[str, Any]:
     """Return ``comparisons`` and ``growth`` as lists of rows, on the model's first test images.
 

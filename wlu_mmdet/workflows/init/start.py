@@ -6,6 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
+from ...models.pretrained import DETR
 from ...models.storage import build_detector, plugin_config, read_checkpoint
 from ...models.variance_branch import BRANCH_COLUMNS
 from ...postprocess.keys import box_section
@@ -39,6 +40,8 @@ class Start:
 
 def open_start(checkpoint: str, config: str | None) -> Start:
     """Raise an error unless the checkpoint fills the model of its config."""
+    if checkpoint == DETR:
+        raise ValueError(f"--from takes a file. `wlu calibrate {DETR} LABELS` writes one.")
     stored = read_checkpoint(checkpoint)
     cfg = plugin_config(load_config(config) if config else stored_config(stored))
     path = checkpoint if "://" in checkpoint else str(Path(checkpoint).resolve())

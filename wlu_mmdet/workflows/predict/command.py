@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ from ...data.images import read_image
 from ...files import replacing
 from ...predictor import Predictor
 from ...report.drawing import draw_detections, grid
+from .formats import FORMATS
 from .inputs import Video, find_inputs, is_video
-from .results import Results
+from .results import OUTPUTS, Results
 
 _CANDIDATE_SCORE = 0.05
 # The longer side of a picture. Small images are enlarged, so that narrow intervals can be seen.
@@ -44,8 +46,12 @@ def predict(
     score_thr: float = 0.3,
     candidates: bool = False,
     overwrite: bool = False,
+    format: str = "json",
+    pictures: bool = True,
 ) -> dict[str, Any]:
     """Write ``predictions.json`` and ``pictures/`` into ``out``, and return the former.
+
+    Another of ``FORMATS`` is written as well.
 
     A file that cannot be done is listed under ``failed``, and the others are done. After an
     interruption, what was done is kept, and the same call does the rest.
@@ -53,6 +59,10 @@ def predict(
     if not 0 <= score_thr <= 1:
         raise ValueError(f"The score threshold must be in [0, 1], not {score_thr:g}.")
     names, others = find_inputs(paths)
+    if format in ("coco", "yolo") and (video := next(filter(is_video, names), None)):
+        raise ValueError(
+            f"--format {format} labels images, and {video} is a video. Use csv or json."
+        )
     if others:
         kinds = ", ".join(f"{count} {suffix}" for suffix, count in others.most_common(8))
         print(f"Passed over files that are neither image nor video: {kinds}.", file=sys.stderr)
@@ -60,11 +70,12 @@ def predict(
     settings = dict(
         model=predictor.identity(),
         inputs=[str(path.resolve()) for path in paths],
-        options=[score_thr, candidates, *map(str, paths)],
+        options=[score_thr, candidates, format, pictures, *map(str, paths)],
         intervals=vars(post.coverage) if post.calibration else None,
     )
-    results = Results(out, settings, sorted(names, key=is_video), overwrite)
-    job = _Job(predictor, results, names, score_thr, candidates)
+    outputs = ["pictures"] * pictures + [name for name in OUTPUTS if name.endswith(format)]
+    results = Results(out, settings, sorted(names, key=is_video), outputs, overwrite)
+    job = _Job(predictor, results, names if pictures else {}, score_thr, candidates)
     try:
         pending = results.pending()
         job.stills([path for path in pending if not is_video(path)])
@@ -73,7 +84,7 @@ def predict(
     except KeyboardInterrupt:
         raise KeyboardInterrupt("What is done is kept. The same command does the rest.") from None
     finally:
-        saved = results.save()
+        saved = results.save(lambda records: FORMATS[format](records, predictor.classes, out))
     return saved
 
 
@@ -87,7 +98,7 @@ class _Frame(NamedTuple):
 class _Job:
     predictor: Predictor
     results: Results
-    names: dict[Path, str]
+    names: dict[Path, str]  # of the pictures, if any are wanted
     score_thr: float
     candidates: bool
 
@@ -101,9 +112,10 @@ class _Job:
 
         for frame, detections, candidates in self._detect(readable()):
             with self._recording(frame.path) as (records, scratch):
-                records.append(dict(detections=self._listed(detections)))
-                picture = self._picture(frame.pixels, detections, candidates, _MAX_SIDE)
-                picture.save(scratch, quality=92, subsampling=0)
+                records.append(self._record(frame, detections))
+                if scratch:
+                    picture = self._picture(frame.pixels, detections, candidates, _MAX_SIDE)
+                    picture.save(scratch, quality=92, subsampling=0)
 
     def film(self, path: Path) -> None:
         with self._recording(path) as (records, scratch), contextlib.ExitStack() as stack:
@@ -111,7 +123,9 @@ class _Job:
             frames = tqdm(video, path.name, video.expected or None, leave=False, disable=None)
             detected = self._detect(self._frame(path, pixels) for pixels in frames)
             for number, (frame, detections, candidates) in enumerate(detected):
-                records.append(dict(frame=number, detections=self._listed(detections)))
+                records.append(dict(frame=number, **self._record(frame, detections)))
+                if not scratch:
+                    continue
                 picture = self._picture(frame.pixels, detections, candidates, _MAX_VIDEO_SIDE)
                 if writer is None:
                     codec = cv2.VideoWriter.fourcc(*"mp4v")
@@ -122,12 +136,13 @@ class _Job:
                 writer.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
 
     @contextlib.contextmanager
-    def _recording(self, path: Path) -> Iterator[tuple[list[dict], Path]]:
+    def _recording(self, path: Path) -> Iterator[tuple[list[dict], Path | None]]:
         """Yield a list for a file's records, and where to draw. The records outlive an error."""
-        picture, problem = f"pictures/{self.names[path]}", None
+        suffix, problem = "mp4" if is_video(path) else "jpg", None
+        picture = f"pictures/{self.names[path]}.{suffix}" if self.names else None
         records: list[dict] = []
         try:
-            with replacing(self.results.out / picture) as scratch:
+            with replacing(self.results.out / picture) if picture else nullcontext() as scratch:
                 yield records, scratch
         except _FILE_ERRORS as error:
             problem = _blame(path, error)
@@ -146,11 +161,13 @@ class _Job:
             )
             yield from zip(batch, kept, before, strict=True)
 
-    def _listed(self, detections: InstanceData) -> list[dict]:
+    def _record(self, frame: _Frame, detections: InstanceData) -> dict[str, Any]:
         names = {key: name for key, name in _JSON_NAMES.items() if name in detections}
         columns = [detections[name].tolist() for name in names.values()]
         rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
-        return [{"class": self.predictor.classes[row["label"]], **row} for row in rows]
+        listed = [{"class": self.predictor.classes[row["label"]], **row} for row in rows]
+        height, width = frame.prepared["ori_shape"]
+        return dict(width=width, height=height, detections=listed)
 
     def _picture(
         self, pixels: np.ndarray, detections: InstanceData, candidates: Any, max_side: int

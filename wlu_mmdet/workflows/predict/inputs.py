@@ -11,7 +11,7 @@ import numpy as np
 
 from ...data.formats.reading import files_in
 from ...data.images import IMAGE_SUFFIXES
-from .results import written_pictures
+from .results import OUTPUTS, written_files
 
 VIDEO_SUFFIXES = {
     *(".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"),
@@ -30,41 +30,49 @@ class _Everything:
 
 
 def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
-    """Give each image and video a name for its picture that no other has.
+    """Give each image and video a stem for its picture that no other has.
 
-    Also count a folder's other files by their suffix. Pictures of earlier runs are left out.
+    Also count a folder's other files by their suffix. What earlier runs wrote is left out.
     """
-    names: dict[Path, str] = {}
-    taken: set[str] = set()
+    relative: dict[Path, Path] = {}
     others: Counter[str] = Counter()
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
         files = files_in(path, _Everything()) if path.is_dir() else [path]
-        folders = {folder for file in files for folder in file.parents if folder.name == "pictures"}
-        # Whoever names a folder of pictures, or a part of it, means them.
-        earlier = [folder.parent for folder in folders if folder.parent.is_relative_to(path)]
-        drawn = {picture for out in earlier for picture in written_pictures(out)}
+        folders = {folder for file in files for folder in file.parents if folder.name in OUTPUTS}
+        # Whoever names such a folder, or a part of it, means it.
+        earlier = {folder.parent for folder in folders if folder.parent.is_relative_to(path)}
+        written = {file for out in earlier for file in written_files(out)}
         for file in files:
             if file != path and file.suffix.lower() not in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
                 others[file.suffix.lower() or file.name] += 1
-            elif file not in drawn:
-                relative = file.relative_to(path) if path.is_dir() else Path(file.name)
-                names.setdefault(file, _picture_name(relative, taken))
-    if not names:
+            elif file not in written:
+                relative.setdefault(
+                    file, file.relative_to(path) if path.is_dir() else Path(file.name)
+                )
+    if not relative:
         raise ValueError(f"There are no images or videos in {', '.join(map(str, paths))}.")
-    return names, others
+    return dict(zip(relative, distinct_stems(list(relative.values())), strict=True)), others
 
 
-def _picture_name(file: Path, taken: set[str]) -> str:
-    stem, ending = file.stem, file.suffix[:10] + (".mp4" if is_video(file) else ".jpg")
-    while len(os.fsencode(stem)) > _NAME_BYTES:
-        stem = stem[:-1]
-    numbers = chain([""], (f"_{number}" for number in count(len(taken))))
-    names = ((file.parent / f"{stem}{number}{ending}").as_posix() for number in numbers)
-    name = next(name for name in names if name.casefold() not in taken)  # as some systems compare
-    taken.add(name.casefold())
-    return name
+def distinct_stems(files: Sequence[Path]) -> list[str]:
+    """Drop each suffix, unless two files would then be one, as some file systems compare them.
+
+    >>> distinct_stems([Path("a.jpg"), Path("b/c.jpg"), Path("b/C.png"), Path("b/c.jpg")])
+    ['a', 'b/c.jpg', 'b/C.png', 'b/c.jpg_3']
+    """
+    counts = Counter(str(file.with_suffix("")).casefold() for file in files)
+    stems: dict[str, str] = {}
+    for file in files:
+        stem = file.name if counts[str(file.with_suffix("")).casefold()] > 1 else file.stem
+        while len(os.fsencode(stem)) > _NAME_BYTES:
+            stem = stem[:-1]
+        numbers = chain([""], (f"_{number}" for number in count(len(stems))))
+        names = ((file.parent / f"{stem}{number}").as_posix() for number in numbers)
+        name = next(name for name in names if name.casefold() not in stems)
+        stems[name.casefold()] = name
+    return list(stems.values())
 
 
 class Video:

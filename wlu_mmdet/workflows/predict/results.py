@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ...files import require_free, write_text
 
 FORMAT_VERSION = 2
 _RESULTS, _JOURNAL = "predictions.json", ".unfinished.jsonl"
+OUTPUTS = ("pictures", "coco", "yolo", "predictions.csv")
 
 
 def _journal(out: Path) -> list[dict]:
@@ -20,17 +22,18 @@ def _journal(out: Path) -> list[dict]:
     return entries
 
 
-def written_pictures(out: Path) -> set[Path]:
-    """List the pictures that earlier runs wrote into ``out``, and none of the user's own."""
-    records = [record for entry in _journal(out)[1:] for record in entry["images"]]
+def written_files(out: Path) -> set[Path]:
+    """List what earlier runs wrote into the ``OUTPUTS`` of ``out``, and none of the user's own."""
+    records, listed = [record for entry in _journal(out)[1:] for record in entry["images"]], []
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # none, or not ours
-        records += json.loads((out / _RESULTS).read_bytes())["images"]
-    # A picture is named after its image, where a record does not say.
+        results = json.loads((out / _RESULTS).read_bytes())
+        records, listed = records + results["images"], results.get("files", [])
     records = [record for record in records if isinstance(record, dict) and "path" in record]
-    named = {record.get("picture") for record in records}
+    named = {*listed, *(record.get("picture") for record in records)}
+    # Format 1 named a picture after its image, suffix and all.
     images = {Path(record["path"]).name for record in records if "picture" not in record}
-    pictures = (out / "pictures").rglob("*")
-    return {p for p in pictures if p.relative_to(out).as_posix() in named or p.stem in images}
+    files = [file for name in OUTPUTS for file in [out / name, *(out / name).rglob("*")]]
+    return {f for f in files if f.relative_to(out).as_posix() in named or f.stem in images}
 
 
 class Results:
@@ -38,16 +41,31 @@ class Results:
 
     Args:
         job: All that decides the results. An unfinished run of the same job is taken up.
+        outputs: Those of ``OUTPUTS`` that it writes.
     """
 
-    def __init__(self, out: Path, job: dict[str, Any], inputs: list[Path], overwrite: bool) -> None:
+    def __init__(
+        self,
+        out: Path,
+        job: dict[str, Any],
+        inputs: list[Path],
+        outputs: list[str],
+        overwrite: bool,
+    ) -> None:
         earlier = _journal(out)
         resumes = earlier[:1] == [job] and not overwrite
         if not resumes:
-            require_free(out / _RESULTS, out / "pictures", out / _JOURNAL, overwrite=overwrite)
-            stale = written_pictures(out)
-            if {path.resolve() for path in stale} & {path.resolve() for path in inputs}:
-                raise ValueError(f"The inputs are pictures in {out}. Choose another --out.")
+            require_free(
+                *(out / name for name in (_RESULTS, _JOURNAL, *outputs)), overwrite=overwrite
+            )
+            stale = written_files(out)
+            folders = [(out / name).resolve() for name in outputs]
+            folders += [file.parent.resolve() for file in stale if file.parent != out]
+            parents = {folder for path in inputs for folder in path.absolute().parents}
+            if {folder.resolve() for folder in parents} & set(folders):
+                raise ValueError(
+                    f"Some inputs lie where results go, in {out}. Choose another --out."
+                )
             for file in [*stale, out / _RESULTS]:
                 file.unlink(missing_ok=True)
         self.out, self.job, self.inputs = out, job, inputs
@@ -65,18 +83,23 @@ class Results:
             journal.write(_line(entry))
         self.entries[str(path)] = entry
 
-    def save(self) -> dict[str, Any]:
-        """Write ``predictions.json``, with any inputs that are still to do as ``unfinished``."""
+    def save(self, convert: Callable[[list[dict]], list[Path]]) -> dict[str, Any]:
+        """Write ``predictions.json``, with any inputs that are still to do as ``unfinished``.
+
+        If there are none, ``convert`` writes the records in another format, and lists its files.
+        """
         names = list(map(str, self.inputs))
         entries = [self.entries[name] for name in names if name in self.entries]
         results = dict(
             format_version=FORMAT_VERSION,
             intervals=self.job["intervals"],
-            images=[image for entry in entries for image in entry["images"]],
+            images=(images := [image for entry in entries for image in entry["images"]]),
             failed=[dict(path=e["path"], error=e["error"]) for e in entries if e["error"]],
         )
         if unfinished := [name for name in names if name not in self.entries]:
             results["unfinished"] = unfinished
+        elif files := convert(images):
+            results["files"] = [file.relative_to(self.out).as_posix() for file in files]
         write_text(self.out / _RESULTS, json.dumps(results, ensure_ascii=False))
         if not unfinished:
             (self.out / _JOURNAL).unlink()

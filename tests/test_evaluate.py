@@ -1,0 +1,135 @@
+import csv
+import json
+import shlex
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+
+from wlu_mmdet.calibration import ensemble
+from wlu_mmdet.cli import main
+from wlu_mmdet.evaluation.groups import coverage_by_group
+from wlu_mmdet.evaluation.matching import match, objects_table
+from wlu_mmdet.evaluation.precision import precision_and_recall, resamples
+
+
+@pytest.fixture(autouse=True)
+def _short_fits(monkeypatch):
+    monkeypatch.setattr(ensemble, "_STEPS", 150)
+
+
+@pytest.fixture
+def labels(demo_dir, tmp_path):
+    """The demo's validation labels."""
+    shutil.copytree(demo_dir / "scenes" / "val", tmp_path / "val")
+    return json.loads((demo_dir / "scenes" / "val.json").read_text())
+
+
+def evaluate(model, labels, tmp_path, *options, out="out"):
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    main(
+        ["evaluate", str(model), f"{tmp_path}/labels.json", "--out", f"{tmp_path}/{out}", *options]
+    )
+    return json.loads((tmp_path / out / "results.json").read_bytes())
+
+
+def flagged(results, kind):
+    return [g["name"] for g in results["intervals"]["groups"] if g["flagged"] and g["kind"] == kind]
+
+
+def test_a_drifted_group_is_flagged_and_the_printed_command_mends_it(
+    labels, demo_dir, tmp_path, capsys
+):
+    night = {image["id"] for image in labels["images"][::2]}
+    for image in labels["images"]:
+        name = f"val/{'night' if image['id'] in night else '<b>day'}_{image['id']}.png"
+        (tmp_path / image["file_name"]).rename(tmp_path / name)
+        image["file_name"] = name
+    rng = np.random.default_rng(0)
+    for each in labels["annotations"]:  # whose labels were drawn less carefully
+        each["bbox"] = (each["bbox"] + rng.normal(0, 2, 4) * (each["image_id"] in night)).tolist()
+
+    results = evaluate(demo_dir / "model.pth", labels, tmp_path, "--group-by", "(.*)_")
+    assert flagged(results, "group") == ["night"]
+    assert [group["images"] for group in results["groups"]] == [100, 100]
+    assert results["groups"][0]["mAP"] > results["mAP"]["value"] > results["groups"][1]["mAP"]
+    assert f"To calibrate on these images: {results['mend']}" in capsys.readouterr().out
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;day" in page
+    assert "<b>" not in page
+
+    main(shlex.split(results["mend"])[1:])
+    again = evaluate(tmp_path / "out" / "calibrated" / "model.pth", labels, tmp_path, out="again")
+    assert again["intervals"]["groups"][0]["value"] == pytest.approx(0.9, abs=0.025)
+    with pytest.raises(SystemExit, match="--overwrite"):
+        evaluate(demo_dir / "model.pth", labels, tmp_path)
+    with pytest.raises(SystemExit, match="are training images too"):  # which it still knows
+        model = tmp_path / "out" / "calibrated" / "model.pth"
+        main(["calibrate", str(model), f"{demo_dir}/scenes/train.json", "--out", f"{tmp_path}/no"])
+
+
+def test_each_kind_of_wrong_label_is_found_with_its_mend(labels, demo_dir, tmp_path):
+    moved, renamed, dropped = (dict(labels["annotations"][i]) for i in (10, 40, 70))
+    x, y, width, height = moved["bbox"]
+    labels["annotations"][10]["bbox"] = [x, y, width, 0.55 * height]
+    labels["annotations"][40]["category_id"] = 3 - renamed["category_id"]
+    del labels["annotations"][70]
+    cv2.imwrite(str(tmp_path / "val" / "blank.png"), np.full((128, 128, 3), 100, np.uint8))
+    labels["images"].append(dict(id=999, file_name="val/blank.png", width=128, height=128))
+    labels["annotations"].append(dict(moved, id=9999, image_id=999))
+
+    results = evaluate(demo_dir / "model.pth", labels, tmp_path)
+    assert not any(group["flagged"] for group in results["intervals"]["groups"])
+    with (tmp_path / "out" / "suspects.csv").open() as file:
+        rows = {row["kind"]: row for row in list(csv.DictReader(file))[:4]}
+    names = {image["id"]: str(tmp_path / image["file_name"]) for image in labels["images"]}
+    faults = dict(misplaced_edge=moved, wrong_class=renamed, missing_object=dropped)
+    expected = {kind: names[each["image_id"]] for kind, each in faults.items()}
+    assert {kind: row["image"] for kind, row in rows.items()} == dict(
+        expected, box_on_nothing=names[999]
+    )
+    assert float(rows["misplaced_edge"]["suggested_y2"]) == pytest.approx(y + height, abs=6)
+    assert rows["wrong_class"]["suggested_class"] == ("warm", "cool")[renamed["category_id"] - 1]
+
+
+def test_an_uncalibrated_model_on_its_training_images(demo_dir, tmp_path, capsys):
+    labels = json.loads((demo_dir / "scenes" / "train.json").read_text())
+    labels["images"] = labels["images"][:8]
+    labels["annotations"] = [each for each in labels["annotations"] if each["image_id"] <= 8]
+    (checkpoint,) = (demo_dir / "training").glob("*.pth")
+    results = evaluate(checkpoint, labels, tmp_path, "--images", str(demo_dir / "scenes"))
+    assert (results["trained_on"], results["intervals"]) == (8, None)
+    assert results["AP50"]["value"] > 90
+    assert "trained on 8 of these images" in capsys.readouterr().out
+
+
+def test_chance_alone_is_seldom_flagged():
+    """Forty classes that all hold, with edges that are missed together in an image."""
+    rng, alarms = np.random.default_rng(0), 0
+    images, labels = np.arange(300).repeat(8), rng.integers(40, size=2400)
+    boxes = np.tile(100.0 * np.arange(8), 300)[:, None] + [0, 0, 50, 50]
+    objects = dict(images=images, bboxes=boxes, labels=labels, crowd=labels < 0, areas=labels + 1)
+    for _ in range(20):
+        missed = rng.random((2400, 4)) < rng.beta(1, 9, 300)[images, None]
+        detections = dict(objects, scores=rng.random(2400), limits=np.full((2400, 4), 999))
+        detections["edge_intervals"] = (boxes + 5 * missed)[..., None] + [-1, 1]
+        matches, classes = match(detections, objects, [0.5]), list(map(str, range(40)))
+        rows = coverage_by_group(
+            matches, dict(level=0.9, joint=False), classes, None, resamples(300)
+        )
+        alarms += any(row["flagged"] for row in rows)
+    assert alarms <= 2
+
+
+def test_precision_and_recall_by_hand():
+    boxes = np.arange(4)[:, None] * 20.0 + [0, 0, 10, 10]
+    objects = objects_table([[dict(bbox=box, bbox_label=0) for box in boxes[[0, 2, 3]]]])
+    zeros = np.zeros(3, int)
+    detections = dict(
+        images=zeros, labels=zeros, bboxes=boxes[:3], scores=np.array([0.9, 0.6, 0.3])
+    )
+    curves = precision_and_recall(match(detections, objects))
+    at = [19, 49, 79]  # 0.2, 0.5 and 0.8
+    assert curves["precision"][at] == pytest.approx([2 / 3, 1 / 2, 1])
+    assert curves["recall"][at] == pytest.approx([2 / 3, 1 / 3, 1 / 3])

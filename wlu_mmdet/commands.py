@@ -1,0 +1,143 @@
+"""What each verb of ``wlu`` does with its arguments."""
+
+import argparse
+import json
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config, DictAction
+
+from .compat.devices import select_device
+from .export import export
+from .files import require_free, write_text
+from .fitting.calibrate import calibrate
+from .fitting.given import config_for
+from .models.pretrained import DETR
+from .postprocess.coverage import Coverage
+from .predictor import Predictor
+from .report.ablation import accuracy_table
+from .report.benchmark import markdown
+from .report.evaluation import verdict
+from .settings.files import load_config
+from .workflows.ablate import ablate
+from .workflows.benchmark import benchmark
+from .workflows.demo import demo
+from .workflows.evaluate import evaluate
+from .workflows.import_darknet import import_darknet
+from .workflows.init import init, open_start
+from .workflows.predict import predict
+from .workflows.upgrade import upgrade
+
+
+def _demo(args: argparse.Namespace) -> None:
+    print(demo(args.out, args.overwrite))
+
+
+def _init(args: argparse.Namespace) -> None:
+    if args.config and not args.weights:
+        raise ValueError("--config describes the checkpoint of --from. Give both.")
+    start = args.weights and open_start(args.weights, args.config)
+    data = (args.train or args.dataset, args.out, args.val, args.images)
+    options = (args.training_device, args.overwrite, start, args.minutes)
+    print(init(*data, *options, args.classes, args.ignore))
+    print(f"Wrote {args.out}. Next: mim train wlu_mmdet {shlex.quote(str(args.out))}")
+
+
+def _import_darknet(args: argparse.Namespace) -> None:
+    import_darknet(args.cfg, args.weights, args.names, args.out, args.overwrite)
+    print(f"Wrote config.py and model.pth into {args.out}")
+
+
+def _ablate(args: argparse.Namespace) -> None:
+    options = (args.seeds, args.overwrite, args.rivals)
+    results = ablate(_config(args), args.out, args.checkpoint, *options)
+    print(f"{accuracy_table(results).markdown()}\nReport: {args.out / 'report.html'}")
+
+
+def _calibrate(args: argparse.Namespace) -> None:
+    coverage = Coverage(args.level, args.joint)
+    print(calibrate(*_config_and_checkpoint(args), args.out, coverage, args.overwrite))
+    print(f"Wrote config.py and model.pth into {args.out}")
+
+
+def _upgrade(args: argparse.Namespace) -> None:
+    options = (Coverage(args.level, args.joint), args.max_images, args.overwrite, args.flip)
+    print(upgrade(*_config_and_checkpoint(args), args.out, *options))
+    print(f"Wrote config.py and model.pth into {args.out}")
+
+
+def _predict(args: argparse.Namespace) -> None:
+    settings = (args.config, args.device, args.level, args.joint, args.batch_size)
+    options = (args.score_thr, args.candidates, args.overwrite, args.format, args.pictures)
+    results = predict(Predictor(args.checkpoint, *settings), args.inputs, args.out, *options)
+    print(f"Wrote {len(results['images'])} results into {args.out}")
+    if args.checkpoint == DETR:
+        print(f"Its intervals are for photos like COCO's. For yours: wlu calibrate {DETR} LABELS")
+    if results["failed"]:
+        sys.exit("\n".join(f"wlu: {failure['error']}" for failure in results["failed"]))
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    mend = ["wlu", "calibrate", args.checkpoint, str(args.labels)]
+    for name in ("images", "split", "config"):
+        mend += [f"--{name}", str(value)] if (value := getattr(args, name)) else []
+    cfg = _config_for(args.checkpoint, args.labels, args)
+    options = (args.group_by, [*mend, "--out", str(args.out / "calibrated")], args.overwrite)
+    results = evaluate(cfg, args.checkpoint, args.out, *options)
+    print(*verdict(results), f"Report: {args.out / 'report.html'}", sep="\n")
+
+
+def _export(args: argparse.Namespace) -> None:
+    # The graph runs anywhere. Its check against ONNX Runtime is tightest on the CPU.
+    predictor = Predictor(
+        args.checkpoint, args.config, args.device or "cpu", args.level, args.joint
+    )
+    compared = export(predictor, args.out, args.overwrite)
+    print(f"Wrote {args.out}. ONNX Runtime agrees with PyTorch on {compared} test detections.")
+
+
+def _benchmark(args: argparse.Namespace) -> None:
+    if args.config and not args.checkpoint:
+        raise ValueError("Give a checkpoint with the config: random weights would mislead.")
+    require_free(*filter(None, [args.json]), overwrite=args.overwrite)
+    with tempfile.TemporaryDirectory() as folder:
+        if not args.checkpoint:
+            demo(Path(folder))
+            args.config, args.checkpoint = f"{folder}/config.py", f"{folder}/model.pth"
+        results = benchmark(_config(args), args.checkpoint, args.device, args.parts)
+    print(markdown(results))
+    if args.json:
+        write_text(args.json, json.dumps(results, indent=1))
+
+
+def _config(args: argparse.Namespace) -> Config:
+    return load_config(args.config, _options(args))
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    DictAction([], "options")(argparse.ArgumentParser(), args, args.cfg_options)
+    return args.options
+
+
+def _config_and_checkpoint(args: argparse.Namespace) -> tuple[Config, str]:
+    """Read ``CONFIG CHECKPOINT`` or ``MODEL LABELS``, whichever was given."""
+    if args.first != DETR and Path(args.first).suffix in ("", ".py", ".json", ".yaml", ".yml"):
+        return load_config(args.first, _options(args)), args.second
+    cfg = _config_for(args.first, Path(args.second), args)
+    cfg.merge_from_dict(_options(args))
+    return cfg, args.first
+
+
+def _config_for(checkpoint: str, labels: Path, args: argparse.Namespace) -> Config:
+    cfg, notes = config_for(checkpoint, labels, args.images, args.split, args.config)
+    print(*notes, sep="\n", end="\n" * bool(notes))
+    return cfg
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.device:
+        select_device(args.device)
+    globals()[f"_{args.verb.replace('-', '_')}"](args)
