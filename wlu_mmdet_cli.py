@@ -112,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("--candidates", action="store_true", help="also draw the boxes before NMS")
     verb.add_argument("--config", help="for a checkpoint that carries none")
     verb.add_argument("--batch-size", type=int, default=8)
+    verb.add_argument("--engine", choices=["auto", "torch", "bfloat16"], help="as in Predictor")
     formats = ["json", "coco", "yolo", "csv"]
     verb.add_argument("--format", choices=formats, default="json", help="to write beside the JSON")
     verb.add_argument("--no-pictures", dest="pictures", action="store_false")

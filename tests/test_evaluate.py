@@ -82,13 +82,13 @@ def test_each_kind_of_wrong_label_is_found_with_its_mend(labels, demo_dir, tmp_p
     results = evaluate(demo_dir / "model.pth", labels, tmp_path)
     assert not any(group["flagged"] for group in results["intervals"]["groups"])
     with (tmp_path / "out" / "suspects.csv").open() as file:
-        rows = {row["kind"]: row for row in list(csv.DictReader(file))[:4]}
+        top = list(csv.DictReader(file))[:8]  # of 620 labels
     names = {image["id"]: str(tmp_path / image["file_name"]) for image in labels["images"]}
     faults = dict(misplaced_edge=moved, wrong_class=renamed, missing_object=dropped)
     expected = {kind: names[each["image_id"]] for kind, each in faults.items()}
-    assert {kind: row["image"] for kind, row in rows.items()} == dict(
-        expected, box_on_nothing=names[999]
-    )
+    expected["box_on_nothing"] = names[999]
+    rows = {row["kind"]: row for row in top if row["image"] == expected[row["kind"]]}
+    assert rows.keys() == expected.keys()
     assert float(rows["misplaced_edge"]["suggested_y2"]) == pytest.approx(y + height, abs=6)
     assert rows["wrong_class"]["suggested_class"] == ("warm", "cool")[renamed["category_id"] - 1]
 

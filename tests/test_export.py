@@ -12,8 +12,9 @@ from PIL import Image
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
+from wlu_mmdet.compat.onnx import open_session
 from wlu_mmdet.export import export, operators
-from wlu_mmdet.export.runtime import open_session, run_graph
+from wlu_mmdet.export.runtime import run_graph
 from wlu_mmdet.ops import nms_groups
 from wlu_mmdet.postprocess.table import CALIBRATED
 from wlu_mmdet.settings.files import copy_config
@@ -38,6 +39,38 @@ def test_one_standard_graph_that_describes_itself(exported):
     assert metadata["classes"] == ["warm", "cool"]
     assert metadata["preprocessing"]["size"] == [128, 128]
     assert metadata["intervals"] == dict(level=0.8, joint=False)
+
+
+def assert_tensorrt_takes(path):
+    """By docs/operators.md of github.com/onnx/onnx-tensorrt, for TensorRT 10.15."""
+    types = onnx.TensorProto
+    floats, numbers = {types.FLOAT}, {types.FLOAT, types.INT32, types.INT64}
+    table = {
+        "Clip Conv CumSum Exp Floor Gemm LeakyRelu Log MatMul MaxPool NonMaxSuppression NonZero "
+        "Reciprocal Resize Sigmoid Softplus Sqrt Tanh InstanceNormalization Round": floats,
+        "Abs Add ArgMax Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Pad "
+        "Pow Range ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu ScatterElements Sub "
+        "TopK": numbers,
+        "Concat ConstantOfShape Expand Flatten Gather GatherElements GatherND Identity Reshape "
+        "Shape Slice Split Squeeze Tile Transpose Unsqueeze Where": {*numbers, types.BOOL},
+        "And Not Or Xor": {types.BOOL},
+        "Cast": {*numbers, types.BOOL, types.UINT8},
+    }
+    listed = {name: kinds for names, kinds in table.items() for name in names.split()}
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    kinds = {each.name: each.data_type for each in graph.initializer}
+    for each in (*graph.input, *graph.value_info, *graph.output):
+        kinds[each.name] = each.type.tensor_type.elem_type
+    assert types.DOUBLE not in kinds.values()
+    used = {(node.op_type, kinds[node.input[0]]) for node in graph.node if node.input}
+    assert not {(name, kind) for name, kind in used if kind not in listed.get(name, ())}
+
+
+def test_only_operators_and_types_that_tensorrt_lists(exported, tmp_path):
+    assert_tensorrt_takes(exported)
+    with_branch = ROOT / "tests/released/0.1.0/upgraded/model.pth"
+    main(["export", str(with_branch), "--out", str(tmp_path / "model.onnx")])
+    assert_tensorrt_takes(tmp_path / "model.onnx")
 
 
 def test_a_batch_of_real_images_equals_pytorch(exported, demo_dir):
@@ -106,3 +139,4 @@ def test_other_heads_with_padding_export(name, tmp_path):
             torch.nn.init.kaiming_normal_(weight)
     torch.save(model.state_dict(), tmp_path / "model.pth")
     assert export(Predictor(tmp_path / "model.pth", cfg, "cpu"), tmp_path / "model.onnx") > 50
+    assert_tensorrt_takes(tmp_path / "model.onnx")

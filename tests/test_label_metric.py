@@ -56,6 +56,31 @@ def test_clean_files_give_the_stock_numbers(scenes):
     assert_equals_stock(scenes / "train.json", scenes, ("warm", "cool"))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        dict(iou_thrs=np.array([0.3, 0.75])),
+        dict(metric_items=["mAP_50", "mAP_s"]),
+        dict(metric_items=["mAP", "AR@100"]),
+        dict(metric=["bbox", "proposal"]),
+        dict(proposal_nums=(1, 10, 100)),
+    ],
+)
+def test_every_option_gives_the_stock_numbers_with_300_detections_an_image(scenes, options):
+    file, classes = str(scenes / "train.json"), ("warm", "cool")
+    data, rng, samples = dataset(scenes / "train.json", classes), np.random.default_rng(0), []
+    for info in map(data.get_data_info, range(4)):
+        near = rng.choice(info["instances"], 300)
+        boxes = np.array([each["bbox"] for each in near]) + rng.normal(0, 3, (300, 4))
+        samples.append(as_sample(info, boxes, [e["bbox_label"] for e in near], rng.random(300)))
+    stock = CocoMetric(file, **options)
+    stock.img_ids = [sample["img_id"] for sample in samples]
+    expected = evaluate(stock, samples, classes)
+    assert evaluate(WLUCocoMetric(file, **options), samples, classes) == expected
+    assert max(expected.values()) > 0.05
+
+
 def test_real_files_give_the_stock_numbers(real_data):
     coco = real_data("coco_mini")
     assert_equals_stock(coco / "val.json", coco / "val", CocoDataset.METAINFO["classes"])

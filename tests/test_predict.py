@@ -198,7 +198,7 @@ def test_an_interrupted_run_keeps_its_work_and_goes_on(demo_dir, tmp_path, monke
 
     def interrupted_once(path):
         read.append(path)
-        if len(read) == 3:
+        if path == images[2] and read.count(path) == 1:
             raise KeyboardInterrupt
         return read_image(path)
 
@@ -213,7 +213,7 @@ def test_an_interrupted_run_keeps_its_work_and_goes_on(demo_dir, tmp_path, monke
     with pytest.raises(SystemExit, match="--overwrite"):
         predict(demo_dir, tmp_path / "out", *images, "--score-thr", 0.9)
     assert predict(demo_dir, tmp_path / "out", *images, "--batch-size", 1) == whole
-    assert read == images[:3] + images[2:]
+    assert [read.count(path) for path in images[:3]] == [1, 1, 2]
 
 
 def test_earlier_pictures_are_neither_input_nor_left_behind(demo_dir, scene, tmp_path):

@@ -11,6 +11,7 @@ from mmdet.apis import inference_detector
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
+from wlu_mmdet.compat.onnx import open_session
 from wlu_mmdet.export import runtime
 
 MODELS = sorted(file.parent for file in Path(__file__).parent.glob("released/*/*/model.pth"))
@@ -55,6 +56,6 @@ def test_predictions_json_keeps_every_key_and_value(stored, tmp_path):
 @pytest.mark.parametrize("graph", sorted(Path(__file__).parent.glob("released/*/*/model.onnx")))
 def test_an_exported_graph_runs_by_its_metadata(graph):
     image = cv2.imread(str(graph.parents[1] / "scene.png"))
-    boxes = runtime.detect(runtime.open_session(graph), image)["boxes"]
+    boxes = runtime.detect(open_session(graph), image)["boxes"]
     expected = torch.load(graph.parent / "detections.pth")["bboxes"]
     torch.testing.assert_close(torch.tensor(boxes).float(), expected, atol=0.01, rtol=0)

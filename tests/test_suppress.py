@@ -65,6 +65,7 @@ def test_worked_example(threshold, boxes, scores, device):
 @pytest.mark.parametrize("seed", range(8))
 def test_equals_the_papers_algorithm(seed, block, device, monkeypatch):
     monkeypatch.setattr(cpu, "_BLOCK", block)
+    monkeypatch.setattr(cpu, "_SWEEP", block)
     monkeypatch.setattr(accelerator, "_MAX_BOXES", block)
     monkeypatch.setattr(accelerator, "_MAX_PAIRS", block * 4)
     candidates, threshold = clustered(200, classes=1 + seed, seed=seed), seed / 8

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from mmengine.config import DictAction
 
+from wlu_mmdet.compat.onnx import open_session
 from wlu_mmdet.data.images import read_image
 from wlu_mmdet.data.loading import labelled_images
 from wlu_mmdet.evaluation.matching import match, objects_table, stacked
 from wlu_mmdet.evaluation.precision import average_precision
-from wlu_mmdet.export.runtime import detect, open_session
+from wlu_mmdet.export.runtime import detect
 from wlu_mmdet.settings.files import load_config
 
 

@@ -1,7 +1,7 @@
 """Build a detector of each family in MMDetection's model index, and see what we can add to it.
 
-The weights are random and the calibration takes their boxes for objects, so this shows that the path from an
-image to intervals works, not how well. It prints a Markdown table.
+The weights are random and the calibration takes their boxes for objects, so this shows that the
+path from an image to intervals works, not how well. It prints a Markdown table.
 """
 
 import argparse

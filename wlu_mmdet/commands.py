@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from .workflows.demo import demo
 from .workflows.evaluate import evaluate
 from .workflows.import_darknet import import_darknet
 from .workflows.init import init, open_start
-from .workflows.predict import predict
+from .workflows.predict import is_long_job, predict
 from .workflows.upgrade import upgrade
 
 
@@ -70,7 +71,8 @@ def _upgrade(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    settings = (args.config, args.device, args.level, args.joint, args.batch_size)
+    engine = args.engine or ("auto" if is_long_job(args.inputs) else "torch")
+    settings = (args.config, args.device, args.level, args.joint, args.batch_size, engine)
     options = (args.score_thr, args.candidates, args.overwrite, args.format, args.pictures)
     results = predict(Predictor(args.checkpoint, *settings), args.inputs, args.out, *options)
     print(f"Wrote {len(results['images'])} results into {args.out}")
@@ -92,9 +94,8 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     # The graph runs anywhere. Its check against ONNX Runtime is tightest on the CPU.
-    predictor = Predictor(
-        args.checkpoint, args.config, args.device or "cpu", args.level, args.joint
-    )
+    settings = (args.config, args.device or "cpu", args.level, args.joint)
+    predictor = Predictor(args.checkpoint, *settings, engine="torch")
     compared = export(predictor, args.out, args.overwrite)
     print(f"Wrote {args.out}. ONNX Runtime agrees with PyTorch on {compared} test detections.")
 
@@ -138,6 +139,7 @@ def _config_for(checkpoint: str, labels: Path, args: argparse.Namespace) -> Conf
 
 
 def run(args: argparse.Namespace) -> None:
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # about MMDetection's own call
     if args.device:
         select_device(args.device)
     globals()[f"_{args.verb.replace('-', '_')}"](args)

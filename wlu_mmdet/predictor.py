@@ -18,6 +18,7 @@ from torch import nn
 from .calibration.validity import checksum_of
 from .compat.checkpoints import stored_classes
 from .data.images import read_image
+from .models.engines import use_engine
 from .models.folding import fold_batch_norm
 from .models.loading import class_counts
 from .models.sources import Batch
@@ -41,6 +42,9 @@ class Predictor:
         level: The coverage of the intervals, if not the one that the model was calibrated with.
         joint: Whether ``level`` is asked of all four edges together.
         batch_size: The most images that go through the network at once.
+        engine: ``auto`` hands the network to ONNX Runtime after a few images, on a CPU and if that
+            is installed. ``torch`` never does. ``bfloat16`` is faster on some processors, and moves
+            the results a little.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Predictor:
         level: float | None = None,
         joint: bool | None = None,
         batch_size: int = 8,
+        engine: str = "auto",
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
@@ -70,6 +75,7 @@ class Predictor:
         if asked and not self.postprocess.calibration:
             raise ValueError("This model has no intervals to set a level for. Run `wlu calibrate`.")
         fold_batch_norm(self.model)
+        use_engine(self.model, engine)
         self.classes = _class_names(stored, cfg, self.model)
         self.batch_size = batch_size
         steps = innermost(inference_loader(cfg)).pipeline

@@ -37,8 +37,12 @@ def labelled_images(cfg: Config, split: str) -> BaseDataset:
 
 
 def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
-    settings = copy.deepcopy(settings)
-    settings.pipeline = innermost(inference_loader(cfg)).pipeline
+    settings, tested = copy.deepcopy(settings), innermost(inference_loader(cfg))
+    if "type" not in settings:  # a calib_dataloader need only say where its images are
+        settings.update(
+            type="WLUDataset", metainfo=settings.get("metainfo", tested.get("metainfo"))
+        )
+    settings.pipeline = tested.pipeline
     try:
         with quietly():
             return DATASETS.build(settings)

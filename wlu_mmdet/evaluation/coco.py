@@ -1,20 +1,34 @@
 """``CocoMetric`` on labels that are read as ``WLUDataset`` reads them."""
 
+import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 from mmengine.fileio import dump, load
 from mmengine.logging import print_log
+from tabulate import tabulate
 
 from ..data.dataset import instances_of
 from ..data.inspection import turned
 from ..data.labels import Box, Labels, match_classes
 from .ground_truth import labels_of_samples, load_ground_truth
-from .matching import COCO_LIMIT, detection_limit, match, objects_table, stacked
-from .precision import average_precision
+from .matching import detection_limit, match, objects_table, stacked
+from .precision import class_precisions
+
+# Each figure's range of areas, and its one IoU threshold, if it is not the mean of all.
+_USUAL = dict(
+    mAP=("all", None),
+    mAP_50=("all", 0.5),
+    mAP_75=("all", 0.75),
+    mAP_s=("small", None),
+    mAP_m=("medium", None),
+    mAP_l=("large", None),
+)
 
 
 @METRICS.register_module()
@@ -66,27 +80,55 @@ class WLUCocoMetric(CocoMetric):
         labels = labels_of_samples(
             self.labels, [(gt["img_id"], gt["img_path"]) for gt, _ in results]
         )
-        self._coco_api = self._as_coco(labels)
-        self.img_ids, self.cat_ids = self._coco_api.get_img_ids(), self._coco_api.get_cat_ids()
-        numbered = [(gt, {**found, "img_id": i}) for i, (gt, found) in enumerate(results)]
-        objects = objects_table([instances_of(image, self.class_map) for image in labels.images])
-        limit = detection_limit(objects) if self._stock_limits else COCO_LIMIT
-        if limit > COCO_LIMIT:
-            self.proposal_nums = [100, 300, limit]
-        metrics = super().compute_metrics(numbered)
-        if limit > COCO_LIMIT and "bbox_mAP" in metrics:
-            # pycocotools takes this one figure at 100 detections, whatever it is told.
-            keys = ("bboxes", "scores", "labels")
-            detections = stacked([{key: found[key] for key in keys} for _, found in results])
-            mean_ap = average_precision(match(detections, objects, self.iou_thrs)).mean()
-            metrics["bbox_mAP"] = round(float(mean_ap), 3)
-            print_log(
-                f"The images are dense: bbox_mAP is {mean_ap:.3f}, at maxDets={limit}.", "current"
-            )
+        numbered = [(gt, {**own, "img_id": i}) for i, (gt, own) in enumerate(results)]
+        usual = set(self.metric_items or ()) <= set(_USUAL) and self._stock_limits
+        metrics, stock = {}, copy.copy(self)
+        if usual and "bbox" in self.metrics and not self.format_only:
+            metrics = self._usual_metrics([own for _, own in results], labels)
+            stock.metrics = [name for name in self.metrics if name != "bbox"]
+        if stock.metrics or self.outfile_prefix:
+            stock._coco_api = coco = self._as_coco(labels)
+            stock.img_ids, stock.cat_ids = coco.get_img_ids(), coco.get_cat_ids()
+            metrics |= CocoMetric.compute_metrics(stock, numbered)
         if self.outfile_prefix:
             self._restore_ids(f"{self.outfile_prefix}.bbox.json", labels)
         # `save_best="auto"` follows the first key, which must not be one class's.
         return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("_precision")))
+
+    def _usual_metrics(self, predictions: list[dict], labels: Labels) -> dict[str, float]:
+        """Give pycocotools' six APs, and each class's, in a fraction of its time."""
+        keys = ("bboxes", "scores", "labels")
+        detections = stacked([{key: each[key] for key in keys} for each in predictions])
+        objects = objects_table([instances_of(image, self.class_map) for image in labels.images])
+        ious, limit = np.array(self.iou_thrs), detection_limit(objects)
+
+        @functools.cache
+        def by_class(area: str, limit: int) -> dict[int, np.ndarray]:
+            matches = match(detections, objects, self.iou_thrs, area, limit)
+            return class_precisions(matches, np.ones((1, len(predictions))))
+
+        def mean(aps: list[np.ndarray], iou: float | None) -> float:
+            values = np.reshape(aps, (-1, len(ious)))[:, ious == iou if iou else slice(None)]
+            return round(float(values.mean()), 3) if values.size else -1.0
+
+        def row(classes: Sequence[int]) -> list[float]:
+            # As in MMDetection, the first counts 100 detections and the others 1,000.
+            limits = [limit, *[max(limit, 1000)] * 5]
+            cells = zip(_USUAL.values(), limits, strict=True)
+            tables = [(by_class(area, most), iou) for (area, iou), most in cells]
+            return [mean([aps[c] for c in classes if c in aps], iou) for aps, iou in tables]
+
+        names = self.dataset_meta["classes"]
+        overall = dict(zip(_USUAL, row(range(len(names))), strict=True))
+        metrics = {f"bbox_{key}": overall[key] for key in self.metric_items or _USUAL}
+        rows = [["all", *overall.values()]]
+        for label, name in enumerate(names if self.classwise else ()):
+            rows.append([name, *row([label])])
+            metrics[f"{name}_precision"] = rows[-1][1] if rows[-1][1] >= 0 else np.nan
+        print_log(f"\n{tabulate(rows, ['category', *_USUAL], floatfmt='.3f')}", "current")
+        copypaste = " ".join(f"{value:.3f}" for value in overall.values())
+        print_log(f"bbox_mAP_copypaste: {copypaste}", "current")
+        return metrics
 
     def _as_coco(self, labels: Labels) -> COCO:
         boxes = [

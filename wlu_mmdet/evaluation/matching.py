@@ -66,7 +66,11 @@ def detection_limit(objects: Columns) -> int:
 
 
 def match(
-    detections: Columns, objects: Columns, ious: Sequence[float] = COCO_IOUS, area: str = "all"
+    detections: Columns,
+    objects: Columns,
+    ious: Sequence[float] = COCO_IOUS,
+    area: str = "all",
+    limit: int | None = None,
 ) -> Matches:
     """Give each detection, best first, the free object of its class that it overlaps most.
 
@@ -74,7 +78,8 @@ def match(
     scores go by image and then by row.
     """
     detections = rows_of(detections, np.lexsort((detections["images"], -detections["scores"])))
-    detections = rows_of(detections, _ranks(_groups(detections)) < detection_limit(objects))
+    limit = limit or detection_limit(objects)
+    detections = rows_of(detections, _ranks(_groups(detections)) < limit)
     low, high = AREAS[area]
     counted = ~objects["crowd"] & (objects["areas"] >= low) & (objects["areas"] <= high)
 
@@ -87,7 +92,8 @@ def match(
         chosen = _greedy(rows[close].tolist(), wanted[close].tolist(), objects["crowd"].tolist())
         row[list(chosen)] = list(chosen.values())
 
-    areas = _areas(detections["bboxes"].astype(float))
+    corners = detections["bboxes"].astype(float)
+    areas = (corners[:, 2:] - corners[:, :2]).prod(axis=1)  # COCO ignores a negative one
     true = np.append(counted, False)[matched]
     ignored = np.where(matched >= 0, ~true, (areas < low) | (areas > high))
     return Matches(detections, objects, np.where(true, matched, -1), ignored, counted)

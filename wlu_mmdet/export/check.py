@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 import torch
 
+from ..compat.onnx import open_session
 from .graph import WholeModel
-from .runtime import open_session, run_graph
+from .runtime import run_graph
 
 # Rounding differs between the two, and can tip a near tie. A wrong graph loses far more.
 _MAX_UNMATCHED_SHARE = 0.05

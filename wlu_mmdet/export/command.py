@@ -2,25 +2,22 @@
 
 import copy
 import importlib.util
-import inspect
-import io
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..compat.onnx import traced
 from ..files import replacing, require_free
 from ..predictor import Predictor
 from ..settings.pipelines import resizing_steps
 from .check import check, clutter
 from .graph import THRESHOLDS, WholeModel
-from .operators import ExportableOps
+from .operators import ExportableOps, for_tensorrt
 
 FORMAT_VERSION = 2
-_OPSET = 17
 
 
 def export(predictor: Predictor, out: Path, overwrite: bool = False) -> int:
@@ -34,10 +31,10 @@ def export(predictor: Predictor, out: Path, overwrite: bool = False) -> int:
     reference, resizing = WholeModel(model, tracing=False), _resizing(predictor)
     size = resizing["size"] or (416, 416)
     thresholds = [getattr(predictor.postprocess, name) for name in THRESHOLDS]
-    traced = _trace(model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
-    compared = check(traced, reference, thresholds, size)
+    content = _trace(model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
+    for_tensorrt(graph := onnx.load_from_string(content))
+    compared = check(graph.SerializeToString(), reference, thresholds, size)
 
-    graph = onnx.load_from_string(traced)
     del graph.graph.input[1]
     fixed = onnx.numpy_helper.from_array(np.array(thresholds, np.float32), "thresholds")
     graph.graph.initializer.append(fixed)
@@ -73,27 +70,14 @@ def _resizing(predictor: Predictor) -> dict[str, Any]:
 
 @torch.no_grad()
 def _trace(model: Any, reference: WholeModel, images: torch.Tensor) -> bytes:
-    inputs, file = (images, torch.zeros(len(THRESHOLDS))), io.BytesIO()
+    inputs = (images, torch.zeros(len(THRESHOLDS)))
     outputs = list(reference(*inputs))
     dynamic = {
         "images": {0: "batch", 1: "height", 2: "width"},
         **{n: {0: "detections"} for n in outputs},
     }
     on_cpu = model.data_preprocessor.device.type == "cpu"
-    # The TorchScript exporter is the one that every supported torch has.
-    legacy: dict[str, Any] = {"dynamo": False}
-    if "dynamo" not in inspect.signature(torch.onnx.export).parameters:
-        legacy = {}
-    with warnings.catch_warnings(), ExportableOps():
-        warnings.simplefilter("ignore")  # they say that a trace may be wrong, which we check
-        torch.onnx.export(
-            WholeModel(model if on_cpu else copy.deepcopy(model).cpu(), tracing=True).eval(),
-            inputs,
-            file,  # type: ignore[arg-type]
-            input_names=["images", "thresholds"],
-            output_names=outputs,
-            dynamic_axes=dynamic,
-            opset_version=_OPSET,
-            **legacy,
-        )
-    return file.getvalue()
+    whole = WholeModel(model if on_cpu else copy.deepcopy(model).cpu(), tracing=True).eval()
+    with ExportableOps():
+        names = dict(input_names=["images", "thresholds"], output_names=outputs)
+        return traced(whole, inputs, **names, dynamic_axes=dynamic)

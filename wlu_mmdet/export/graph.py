@@ -49,8 +49,8 @@ class WholeModel(nn.Module):
             suppress.find_leaders = operators.nms_groups  # type: ignore[assignment]
 
     def forward(self, images: Tensor, thresholds: Tensor) -> dict[str, Tensor]:
-        images = images.to(self.model.data_preprocessor.device)
-        pixels = images.permute(0, 3, 1, 2).float().flip(1)  # as the pipeline has them: BGR
+        images = images.to(self.model.data_preprocessor.device).float()  # TensorRT has no uint8 op
+        pixels = images.permute(0, 3, 1, 2).flip(1)  # as the pipeline has them: BGR
         limits = _size(pixels).to(pixels).repeat(images.size(0), 2)
         for step in self.padding:
             pixels = _padded(pixels, step)

@@ -29,6 +29,31 @@ class ExportableOps(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def for_tensorrt(model: Any) -> None:
+    """Put casts around the nodes of an ONNX model that TensorRT lists for floats alone.
+
+    Their integers are counts and places, which float32 holds exactly.
+    """
+    from onnx import TensorProto, helper, shape_inference
+
+    typed = shape_inference.infer_shapes(model).graph.value_info
+    floats = {each.name for each in typed if each.type.tensor_type.elem_type == TensorProto.FLOAT}
+    operands, nodes = dict(Clip=3, CumSum=1, NonZero=1), []
+    for node in model.graph.node:
+        if node.op_type not in operands or node.input[0] in floats:
+            nodes.append(node)
+            continue
+        result = node.output[0]
+        for place, name in enumerate(node.input[: operands[node.op_type]]):
+            if name:
+                node.input[place] = cast = f"{result}_input{place}"
+                nodes.append(helper.make_node("Cast", [name], [cast], to=TensorProto.FLOAT))
+        node.output[0] = raw = f"{result}_raw"
+        nodes += [node, helper.make_node("Cast", [raw], [result], to=TensorProto.INT64)]
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+
+
 class _NonMaxSuppression(torch.autograd.Function):
     """(G, K, 4) boxes and (G, 1, K) scores -> (S, 3) group, 0 and slot of each survivor."""
 

@@ -1,20 +1,10 @@
 """Run an exported model as its metadata says."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-
-
-def open_session(model: bytes | Path, threads: int = 0) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    source = model if isinstance(model, bytes) else str(model)
-    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def run_graph(session: Any, **inputs: np.ndarray) -> dict[str, np.ndarray]:

@@ -18,7 +18,7 @@ from ..compat.checkpoints import stored_classes
 from ..compat.devices import CpuAmpOptimWrapper
 from ..data.labels import require_same_order
 from ..files import replacing
-from ..models import WLUDetector
+from ..models import GaussianYOLOV3Head, WLUDetector
 from ..settings.text import LiteralConfig
 from .accumulation import AccumulatingTrainLoop
 from .hooks import ClassCountHook, FiniteLossHook, divergence
@@ -47,8 +47,8 @@ class WLURunner(Runner):
     """The stock runner with its faults mended. Select it with ``runner_type="WLURunner"``.
 
     It reads three more config keys. ``overwrite=True`` lets a new run replace an earlier one's
-    checkpoints. ``channels_last=True`` stores the weights in that memory
-    format, in which small networks train faster on a CPU. ``total_batch`` holds the arguments of
+    checkpoints. ``channels_last=True`` stores the weights in that memory format, which is faster on
+    a CPU, and there the default for our head. ``total_batch`` holds the arguments of
     ``AccumulatingTrainLoop``, and applies while ``train_dataloader.batch_size`` is ``None``.
     """
 
@@ -91,7 +91,8 @@ class WLURunner(Runner):
         return super().build_visualizer(_swapped(visualizer, "DetLocalVisualizer", "WLUVisualizer"))
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
-        if self.cfg.get("channels_last", False):
+        is_ours = any(isinstance(each, GaussianYOLOV3Head) for each in model.children())
+        if self.cfg.get("channels_last", is_ours and get_device() == "cpu"):
             model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self.distributed and get_device() == "cpu" and model_wrapper_cfg is None:
             model_wrapper_cfg = dict(

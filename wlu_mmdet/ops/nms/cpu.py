@@ -15,6 +15,7 @@ from torch import Tensor
 
 # The kernel's time is quadratic, so it gets whole classes in blocks of about this many boxes.
 _BLOCK = 256
+_SWEEP = 30_000  # from so many boxes of one class, comparing neighbours alone is faster
 
 
 @np.errstate(all="ignore")  # boxes too large or too small for float32 are redone below
@@ -72,13 +73,34 @@ def _match(
     scored = torch.from_numpy(np.concatenate([boxes[:, start : start + count], scores[None]]).T)
     groups = []
     for block, min_iou in zip(scored.split(sizes), min_ious, strict=True):
-        groups += ext_module.nms_match(block, iou_threshold=float(min_iou))
+        kernel = _sweep if len(block) > _SWEEP and float(min_iou) > 0 else ext_module.nms_match
+        groups += kernel(block, iou_threshold=float(min_iou))
     members = np.fromiter(chain.from_iterable(groups), np.int64, count)
     members += np.array(bounds[:-1]).repeat(sizes)
     lengths = np.fromiter(map(len, groups), np.int64, len(groups))
     leaders = np.empty_like(members)
     leaders[members - start] = members[lengths.cumsum() - lengths].repeat(lengths)
     return leaders
+
+
+def _sweep(scored: Tensor, iou_threshold: float) -> list[list[int]]:
+    """``nms_match`` for sorted boxes, which compares each survivor with a window along x alone."""
+    boxes = scored.numpy().T[:4]
+    order = boxes[0].argsort()
+    along_x, places, free = boxes.take(order, axis=1), order.argsort(), np.ones(len(order), bool)
+    # A box that starts further left than this is too wide to reach the threshold.
+    leftmost = boxes[0] - (boxes[2] - boxes[0]).clip(min=0) * (1.001 / iou_threshold - 1)
+    lows, highs = along_x[0].searchsorted(leftmost), along_x[0].searchsorted(boxes[2])
+    groups = []
+    for row, place in enumerate(places.tolist()):
+        if free[place]:
+            free[place], box, window = False, boxes[:, row, None], slice(lows[row], highs[row])
+            near = free[window] & (along_x[1, window] < box[3]) & (along_x[3, window] > box[1])
+            rivals = near.nonzero()[0] + window.start
+            rivals = rivals[_iou(box, along_x[:, rivals]) >= iou_threshold]
+            free[rivals] = False
+            groups.append([row, *order[rivals].tolist()])
+    return groups
 
 
 def _iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -10,8 +10,9 @@ import torch
 from mmdet.apis import inference_detector
 from mmengine.config import Config
 
+from ...compat.onnx import open_session
 from ...export import export
-from ...export.runtime import detect, open_session
+from ...export.runtime import detect
 from ...models.storage import stock_detector
 from ...predictor import Predictor
 from .comparison import Comparison

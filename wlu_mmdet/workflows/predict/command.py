@@ -1,6 +1,7 @@
 """The steps of ``wlu predict``, in order."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -21,12 +22,14 @@ from ...report.drawing import draw_detections, grid
 from .formats import FORMATS
 from .inputs import Video, find_inputs, is_video
 from .results import OUTPUTS, Results
+from .threads import in_threads
 
 _CANDIDATE_SCORE = 0.05
 # The longer side of a picture. Small images are enlarged, so that narrow intervals can be seen.
 # Large ones are shrunk to what JPEG and MPEG-4 can hold, with the candidates beside them.
 _MIN_SIDE, _MAX_SIDE, _MAX_VIDEO_SIDE = 800, 8192, 3840
 _BATCH_PIXELS = 10**8  # of the original images that wait in memory
+_JPEG: dict[str, Any] = dict(quality=92, subsampling=0)
 _FILE_ERRORS = (OSError, ValueError, MemoryError, cv2.error)
 _JSON_NAMES = dict(
     label="labels",
@@ -94,6 +97,12 @@ class _Frame(NamedTuple):
     prepared: dict
 
 
+class _Detected(NamedTuple):
+    frame: _Frame
+    detections: InstanceData
+    candidates: InstanceData | None
+
+
 @dataclass
 class _Job:
     predictor: Predictor
@@ -104,36 +113,44 @@ class _Job:
 
     def stills(self, paths: list[Path]) -> None:
         def readable() -> Iterator[_Frame]:
-            for path in tqdm(paths, "Images", leave=False, disable=None):
+            for path, frame in in_threads(lambda path: self._frame(path, read_image(path)), paths):
                 try:
-                    yield self._frame(path, read_image(path))
+                    yield frame.result()
                 except _FILE_ERRORS as error:
                     self.results.add(path, [], _blame(path, error))
 
-        for frame, detections, candidates in self._detect(readable()):
-            with self._recording(frame.path) as (records, scratch):
-                records.append(self._record(frame, detections))
+        def jpeg(detected: _Detected) -> bytes:
+            self._picture(detected, _MAX_SIDE).save(file := io.BytesIO(), "JPEG", **_JPEG)
+            return file.getvalue()
+
+        drawn = in_threads(jpeg if self.names else id, self._detect(readable()))
+        for detected, picture in tqdm(drawn, "Images", len(paths), leave=False, disable=None):
+            with self._recording(detected.frame.path) as (records, scratch):
+                records.append(self._record(detected))
                 if scratch:
-                    picture = self._picture(frame.pixels, detections, candidates, _MAX_SIDE)
-                    picture.save(scratch, quality=92, subsampling=0)
+                    scratch.write_bytes(picture.result())
 
     def film(self, path: Path) -> None:
+        def bgr(detected: _Detected) -> np.ndarray:
+            picture = self._picture(detected, _MAX_VIDEO_SIDE)
+            return cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR)
+
         with self._recording(path) as (records, scratch), contextlib.ExitStack() as stack:
             video, writer = Video(path), None
             frames = tqdm(video, path.name, video.expected or None, leave=False, disable=None)
             detected = self._detect(self._frame(path, pixels) for pixels in frames)
-            for number, (frame, detections, candidates) in enumerate(detected):
-                records.append(dict(frame=number, **self._record(frame, detections)))
+            for number, (each, drawn) in enumerate(in_threads(bgr if scratch else id, detected)):
+                records.append(dict(frame=number, **self._record(each)))
                 if not scratch:
                     continue
-                picture = self._picture(frame.pixels, detections, candidates, _MAX_VIDEO_SIDE)
+                picture = drawn.result()
                 if writer is None:
                     codec = cv2.VideoWriter.fourcc(*"mp4v")
-                    writer = cv2.VideoWriter(str(scratch), codec, video.fps, picture.size)
+                    writer = cv2.VideoWriter(str(scratch), codec, video.fps, picture.shape[1::-1])
                     stack.callback(writer.release)
                     if not writer.isOpened():
                         raise ValueError("its pictures cannot be written as MPEG-4.")
-                writer.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
+                writer.write(picture)
 
     @contextlib.contextmanager
     def _recording(self, path: Path) -> Iterator[tuple[list[dict], Path | None]]:
@@ -152,16 +169,17 @@ class _Job:
     def _frame(self, path: Path, pixels: np.ndarray) -> _Frame:
         return _Frame(path, pixels, self.predictor.prepare(pixels))
 
-    def _detect(self, frames: Iterable[_Frame]) -> Iterator[tuple[_Frame, InstanceData, Any]]:
+    def _detect(self, frames: Iterable[_Frame]) -> Iterator[_Detected]:
         for batch in _batches(frames, self.predictor.batch_size):
             inputs = [frame.prepared for frame in batch]
             kept = [each[each.scores >= self.score_thr] for each in self.predictor(inputs)]
             before = (
                 self.predictor(inputs, suppress=False) if self.candidates else [None] * len(kept)
             )
-            yield from zip(batch, kept, before, strict=True)
+            yield from map(_Detected, batch, kept, before)
 
-    def _record(self, frame: _Frame, detections: InstanceData) -> dict[str, Any]:
+    def _record(self, detected: _Detected) -> dict[str, Any]:
+        frame, detections, _ = detected
         names = {key: name for key, name in _JSON_NAMES.items() if name in detections}
         columns = [detections[name].tolist() for name in names.values()]
         rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -169,17 +187,18 @@ class _Job:
         height, width = frame.prepared["ori_shape"]
         return dict(width=width, height=height, detections=listed)
 
-    def _picture(
-        self, pixels: np.ndarray, detections: InstanceData, candidates: Any, max_side: int
-    ) -> Image.Image:
-        image = Image.fromarray(pixels[..., ::-1].astype(np.uint8))
+    def _picture(self, detected: _Detected, max_side: int) -> Image.Image:
+        frame, detections, candidates = detected
+        pixels = np.ascontiguousarray(frame.pixels, np.uint8)
+        image = Image.frombuffer("RGB", pixels.shape[1::-1], pixels, "raw", "BGR", 0, 1)
         panels = [detections]
         if candidates is not None:
             shown = candidates[candidates.scores >= min(_CANDIDATE_SCORE, self.score_thr)]
             panels.insert(0, InstanceData(bboxes=shown.bboxes, labels=shown.labels))
         zoom = np.clip(max(image.size), _MIN_SIDE, max_side) / max(image.size)
         classes = self.predictor.classes
-        return grid([[draw_detections(image, each, classes, zoom) for each in panels]])
+        drawn = [draw_detections(image, each, classes, zoom) for each in panels]
+        return grid([drawn]) if len(drawn) > 1 else drawn[0]
 
 
 def _batches(frames: Iterable[_Frame], size: int) -> Iterator[list[_Frame]]:

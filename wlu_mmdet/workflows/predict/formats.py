@@ -9,31 +9,28 @@ import numpy as np
 import yaml
 
 from ...calibration.features import MEASURES
-from ...files import write_csv, write_text
+from ...files import replacing, write_csv, write_text
 from .inputs import distinct_stems
 
 
-def _linked(records: list[dict], folder: Path) -> list[Path]:
-    """Gather the images in one flat folder, as labelling tools want them, with no copy if we can."""
+def _copied(records: list[dict], folder: Path) -> list[Path]:
+    """Copy the images into one flat folder. Tools refuse links, or edit originals through them."""
     folder.mkdir(parents=True, exist_ok=True)
     sources = [Path(record["path"]) for record in records]
     stems = distinct_stems([Path(source.name) for source in sources])
-    links = [folder / f"{stem}{file.suffix}" for stem, file in zip(stems, sources, strict=True)]
-    for link, source in zip(links, sources, strict=True):
-        link.unlink(missing_ok=True)
-        try:
-            link.symlink_to(source.resolve())
-        except OSError:  # as on Windows, without the right to make links
-            shutil.copy(source, link)
-    return links
+    copies = [folder / f"{stem}{file.suffix}" for stem, file in zip(stems, sources, strict=True)]
+    for copy, source in zip(copies, sources, strict=True):
+        with replacing(copy) as scratch:
+            shutil.copyfile(source, scratch)
+    return copies
 
 
 def _coco(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
-    links = _linked(records, out / "coco" / "images")
+    copies = _copied(records, out / "coco" / "images")
     images, annotations = [], []
-    for number, (record, link) in enumerate(zip(records, links, strict=True), 1):
+    for number, (record, copy) in enumerate(zip(records, copies, strict=True), 1):
         sizes = dict(width=record["width"], height=record["height"])
-        images.append(dict(id=number, file_name=link.name, **sizes))
+        images.append(dict(id=number, file_name=copy.name, **sizes))
         for each in record["detections"]:
             x1, y1, x2, y2 = each["box"]
             annotation = dict(
@@ -47,12 +44,12 @@ def _coco(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
     categories = [dict(id=label + 1, name=name) for label, name in enumerate(classes)]
     content = dict(info={}, images=images, categories=categories, annotations=annotations)
     write_text(file := out / "coco" / "annotations.json", json.dumps(content))
-    return [file, *links]
+    return [file, *copies]
 
 
 def _yolo(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
-    links = _linked(records, out / "yolo" / "images")
-    texts = [out / "yolo" / "labels" / f"{link.stem}.txt" for link in links]
+    copies = _copied(records, out / "yolo" / "images")
+    texts = [out / "yolo" / "labels" / f"{copy.stem}.txt" for copy in copies]
     for record, text in zip(records, texts, strict=True):
         rows, size = [], (record["width"], record["height"])
         for each in record["detections"]:
@@ -62,7 +59,7 @@ def _yolo(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
         write_text(text, "".join(rows))
     settings = dict(train="images", nc=len(classes), names=list(classes))
     write_text(file := out / "yolo" / "data.yaml", yaml.safe_dump(settings, sort_keys=False))
-    return [file, *texts, *links]
+    return [file, *texts, *copies]
 
 
 def _csv(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:

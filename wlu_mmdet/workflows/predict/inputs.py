@@ -56,6 +56,12 @@ def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
     return dict(zip(relative, distinct_stems(list(relative.values())), strict=True)), others
 
 
+def is_long_job(paths: Sequence[Path]) -> bool:
+    """Whether a faster engine will make up for the seconds that it takes to start."""
+    names, _ = find_inputs(paths)
+    return len(names) >= 100 or any(map(is_video, names))
+
+
 def distinct_stems(files: Sequence[Path]) -> list[str]:
     """Drop each suffix, unless two files would then be one, as some file systems compare them.
 
