@@ -125,7 +125,11 @@ def test_two_cpu_processes_on_loopback(scenes, tmp_path):
     [
         "sys.modules['mmcv'] = None",
         "sys.modules['mmcv._ext'] = None",
-        "import mmcv; mmcv.__version__ = '2.2.0'",
+        "sys.modules['mmdet'] = None",
+        pytest.param(
+            "import mmcv; mmcv.__version__ = '2.2.0'",
+            marks=pytest.mark.skipif(mmdet.__version__ >= "3.4", reason="the forks take any mmcv"),
+        ),
     ],
 )
 def test_a_broken_mmcv_names_the_command_that_mends_it(sabotage, tmp_path):

@@ -1,4 +1,7 @@
-"""Install mmcv, with its ops compiled for this interpreter's torch.
+"""Install mmcv, with its ops compiled for this interpreter's torch, and MMDetection if missing.
+
+It takes the maintained forks (``onedl-*``) if one of them is installed, or with ``--onedl``, or
+from Python 3.13 on, where OpenMMLab's mmcv does not build.
 
 The wheel is built once per torch, Python and set of GPUs, and kept under
 ``$WLU_CACHE`` (default ``~/.cache/wlu_mmdet``). pip's own cache cannot do this
@@ -8,6 +11,9 @@ CUDA ops are built where torch sees a GPU and nvcc is installed, or with ``FORCE
 """
 
 # This script mends broken installs, so it imports neither mmcv nor wlu_mmdet.
+import argparse
+import importlib.metadata
+import importlib.util
 import os
 import re
 import shlex
@@ -26,8 +32,13 @@ from torch.utils.cpp_extension import (
     include_paths,
 )
 
-MMCV = "mmcv==2.1.0"  # the newest that MMDetection 3.3 accepts
-BUILD_TOOLS = ("setuptools<80", "wheel", "ninja", "psutil")
+# By the name that each is imported with. mmcv 2.1 is the newest that MMDetection 3.3 accepts.
+OPENMMLAB = dict(mmcv="mmcv==2.1.0", mmdet="mmdet>=3.3,<3.4", mmengine="mmengine>=0.10.3,<1")
+ONEDL = dict(mmcv="onedl-mmcv==2.3.6", mmdet="onedl-mmdetection", mmengine="onedl-mmengine")
+MIM = "openmim==0.3.7"  # 0.3.9 pins, through its dependencies, a setuptools too old for torch
+# openmim and OpenMMLab's packages import pkg_resources, which later versions lack.
+SETUPTOOLS = "setuptools<80"
+BUILD_TOOLS = ("wheel", "ninja", "psutil")
 FLAGS = ("-O2", "-g0", "-DNDEBUG")  # debug symbols cost a third of the compile time
 NVCC = "nvcc.exe" if sys.platform == "win32" else "nvcc"
 PIP = (sys.executable, "-m", "pip")
@@ -77,10 +88,10 @@ def precompiled_header(scratch: Path) -> list[str]:
     return [] if failed else ["-include", str(header)]
 
 
-def compile_wheel(out: Path, env: dict[str, str]) -> None:
+def compile_wheel(mmcv: str, out: Path, env: dict[str, str]) -> None:
     """Show ninja's count of finished files, and the rest of the log only on failure."""
     options = ["--verbose", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
-    command = [*PIP, "wheel", *options, "--no-binary=mmcv", "--wheel-dir", str(out), MMCV]
+    command = [*PIP, "wheel", *options, "--no-binary=:all:", "--wheel-dir", str(out), mmcv]
     log = []
     with subprocess.Popen(command, env=env, stdout=PIPE, stderr=STDOUT, errors="replace") as run:
         for line in run.stdout or ():
@@ -92,7 +103,7 @@ def compile_wheel(out: Path, env: dict[str, str]) -> None:
         sys.exit("".join(log))
 
 
-def build(folder: Path, target: str) -> None:
+def build(mmcv: str, folder: Path, target: str) -> None:
     """Compile the wheel. It appears in ``folder`` only when it is whole."""
     print(f"Compiling mmcv into {folder}, once.", flush=True)
     pip("install", *BUILD_TOOLS)
@@ -110,19 +121,37 @@ def build(folder: Path, target: str) -> None:
         }
         if target == "cpu":
             env["CUDA_VISIBLE_DEVICES"] = "-1"  # mmcv asks for nvcc wherever it sees a GPU
-        compile_wheel(scratch, env)
+        compile_wheel(mmcv, scratch, env)
         (wheel,) = scratch.glob("*.whl")
         wheel.replace(folder / wheel.name)
 
 
+def missing_packages(stack: dict[str, str]) -> list[str]:
+    wanted = dict(stack, mim=MIM)
+    del wanted["mmcv"]
+    missing = [package for name, package in wanted.items() if not importlib.util.find_spec(name)]
+    return missing + [SETUPTOOLS] * (stack is OPENMMLAB or MIM in missing)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--onedl", action="store_true", help="take the forks")
+    installed = {each.name.replace("_", "-") for each in importlib.metadata.distributions()}
+    forks = parser.parse_args().onedl or any(name.startswith("onedl-mm") for name in installed)
+    stack = ONEDL if forks or sys.version_info >= (3, 13) else OPENMMLAB
+    if stack is ONEDL and (stock := installed & {"mmdet", "mmengine"}):
+        sys.exit(f"The forks would be mixed with {' and '.join(stock)}. Uninstall those first.")
+    if missing := missing_packages(stack):
+        pip("install", *missing)
+
     cache = Path(os.getenv("WLU_CACHE", Path.home() / ".cache" / "wlu_mmdet"))
     abi, target = sysconfig.get_config_var("SOABI"), build_target()
-    folder = cache / f"torch-{torch.__version__}-{abi}-{target}"
+    folder = cache / f"torch-{torch.__version__}-{abi}-{target}{'-onedl' * (stack is ONEDL)}"
     if not any(folder.glob("*.whl")):
-        build(folder, target)
+        build(stack["mmcv"], folder, target)
     (wheel,) = folder.glob("*.whl")
-    pip("uninstall", "--yes", "--quiet", "mmcv", "mmcv-lite")  # both provide `import mmcv`
+    if others := installed & {"mmcv", "mmcv-lite", "onedl-mmcv", "onedl-mmcv-lite"}:
+        pip("uninstall", "--yes", "--quiet", *others)  # all provide `import mmcv`
     pip("install", wheel)
 
 

@@ -139,7 +139,7 @@ def _config_for(checkpoint: str, labels: Path, args: argparse.Namespace) -> Conf
 
 
 def run(args: argparse.Namespace) -> None:
-    warnings.filterwarnings("ignore", "torch.meshgrid")  # about MMDetection's own call
+    warnings.filterwarnings("ignore", ".*torch.(meshgrid|cuda.amp)")  # MMDetection's own calls
     if args.device:
         select_device(args.device)
     globals()[f"_{args.verb.replace('-', '_')}"](args)

@@ -13,7 +13,7 @@ from ..paths import SHIPPED
 def _remedy() -> str:
     script = (SHIPPED / "tools" / "install_mmcv.py").resolve()
     command = shlex.join([sys.executable, str(script)])
-    return f"To build mmcv for torch {torch.__version__} on this machine, run:\n\n    {command}"
+    return f"To install what fits torch {torch.__version__} and this machine, run:\n\n    {command}"
 
 
 def require_mmcv() -> None:
@@ -27,8 +27,13 @@ def require_mmcv() -> None:
                 "    apt-get install libgl1 libglib2.0-0"
             ) from error
         raise ImportError(f"mmcv's ops do not load ({error}). {_remedy()}") from error
-    if not mmcv.__version__.startswith(("2.0.", "2.1.")):
-        raise ImportError(f"MMDetection 3.3 refuses mmcv {mmcv.__version__}. {_remedy()}")
+    try:
+        import mmdet  # noqa: F401
+    except AssertionError as error:  # its own check of versions, which its forks do not have
+        cause = f"MMDetection refuses mmcv {mmcv.__version__}, or MMEngine's version."
+        raise ImportError(f"{cause} {_remedy()}") from error
+    except ImportError as error:
+        raise ImportError(f"MMDetection does not load ({error}). {_remedy()}") from error
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from ..evaluation.coverage import interval_quality
 from ..evaluation.matching import COCO_IOUS, Columns, Matches, match, objects_table, rows_of
 from ..evaluation.precision import average_precision
 from ..models import WLUDetector
+from ..models.engines import engine_for
 from ..models.sources import Batch, BeforeSuppression, FinalBoxes, Source
 from ..postprocess import BoxTable, ImageSizes, PostProcessor
 from ..postprocess.keys import flattened
@@ -164,13 +165,14 @@ def run_model(
     rows = range(len(dataset)) if rows is None else rows
     source = source or earliest_source(model, first_batches(model, cfg, dataset))
     tables, sizes, seen = [], [], 0
-    for loaded in batches(cfg, dataset, rows, title):
-        batch = prepared(model, loaded)
-        candidates = source.candidates(model, batch, model.wlu_plan().steps)
-        candidates = candidates.replace(images=candidates.images + seen, others=(), rows=None)
-        tables.append(candidates.map(torch.Tensor.cpu))
-        sizes.append(batch.sizes)
-        seen += len(batch.samples)
+    with engine_for(model, len(rows)):
+        for loaded in batches(cfg, dataset, rows, title):
+            batch = prepared(model, loaded)
+            candidates = source.candidates(model, batch, model.wlu_plan().steps)
+            candidates = candidates.replace(images=candidates.images + seen, others=(), rows=None)
+            tables.append(candidates.map(torch.Tensor.cpu))
+            sizes.append(batch.sizes)
+            seen += len(batch.samples)
     return Outputs(
         BoxTable.cat(tables),
         ImageSizes(*(torch.cat(column).cpu() for column in zip(*sizes, strict=True))),

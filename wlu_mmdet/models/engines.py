@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from ..compat.onnx import open_session, traced
 
 ENGINES = ("auto", "torch", "bfloat16")
+LONG_JOB = 100  # images
 _PATIENCE = 4  # images; tracing takes seconds, which a single photo should not wait for
 
 
@@ -29,6 +30,18 @@ def use_engine(detector: Any, engine: str) -> None:
         if detector.head_decoder:
             head = detector.bbox_head
             head.forward = InOnnxRuntime(head, head.forward)
+
+
+@contextlib.contextmanager
+def engine_for(detector: Any, images: int) -> Iterator[None]:
+    """Use ``auto`` within a block, if so many images make up for its start."""
+    use_engine(detector, "auto" if images >= LONG_JOB else "torch")
+    try:
+        yield
+    finally:
+        for module in detector.modules():
+            for name in [k for k, v in vars(module).items() if isinstance(v, InOnnxRuntime)]:
+                delattr(module, name)
 
 
 def _in_bfloat16(function: Callable, images: Tensor, *others: Any, **options: Any) -> Any:

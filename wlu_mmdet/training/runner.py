@@ -1,5 +1,6 @@
 """MMEngine's runner, mended for CPUs and for long runs."""
 
+import collections
 import itertools
 from pathlib import Path
 from typing import Any
@@ -180,4 +181,10 @@ class WLURunner(Runner):
         seen = loop.iter * getattr(loop, "share", loader.batch_sampler.batch_size)
         replay = InfiniteSampler(loader.dataset, loader.sampler.shuffle, seed=self.seed)
         loader.sampler.indices = itertools.islice(replay, seen, None)
-        loop.dataloader_iterator = itertools.chain(itertools.repeat(None, loop.iter), loader)
+        loop.dataloader_iterator = _AfterBlanks(itertools.repeat(None, loop.iter), loader)
+
+
+class _AfterBlanks(itertools.chain):
+    def skip_iter(self, count: int) -> None:
+        """How MMEngine's fork skips, where MMEngine itself calls ``next``."""
+        collections.deque(itertools.islice(self, count), maxlen=0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...data.formats.reading import files_in
 from ...data.images import IMAGE_SUFFIXES
+from ...models.engines import LONG_JOB
 from .results import OUTPUTS, written_files
 
 VIDEO_SUFFIXES = {
@@ -59,7 +60,7 @@ def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
 def is_long_job(paths: Sequence[Path]) -> bool:
     """Whether a faster engine will make up for the seconds that it takes to start."""
     names, _ = find_inputs(paths)
-    return len(names) >= 100 or any(map(is_video, names))
+    return len(names) >= LONG_JOB or any(map(is_video, names))
 
 
 def distinct_stems(files: Sequence[Path]) -> list[str]:

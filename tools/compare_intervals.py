@@ -1,0 +1,121 @@
+"""Compare a calibrated model's intervals and probabilities with other methods', and test its fit.
+
+Every method is fitted on the config's calibration images, and measured on its test images.
+This needs `pip install mapie netcal scikit-learn`.
+"""
+
+import argparse
+from typing import Any
+
+import numpy as np
+import torch
+from mapie.regression import ConformalizedQuantileRegressor
+from netcal.scaling import LogisticCalibration
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.isotonic import IsotonicRegression
+from tqdm import trange
+
+from wlu_mmdet.calibration.features import features_of
+from wlu_mmdet.calibration.fit import Examples, fit_calibration, fit_ranker
+from wlu_mmdet.data.loading import labelled_images
+from wlu_mmdet.evaluation.coverage import interval_quality, probability_quality
+from wlu_mmdet.evaluation.errors import edge_sizes
+from wlu_mmdet.evaluation.matching import Columns, match
+from wlu_mmdet.fitting.calibrate import MAX_IMAGES, unseen_images
+from wlu_mmdet.fitting.outputs import Outputs, run_model
+from wlu_mmdet.models.storage import load_detector
+from wlu_mmdet.postprocess.coverage import Coverage
+from wlu_mmdet.settings.files import load_config
+
+LEVEL = 0.9
+
+
+def quantile_regression(fit: Examples, test: Examples) -> np.ndarray:
+    """MAPIE's conformalised quantile regression on our features, by boosted trees, edge by edge."""
+
+    def inputs(examples: Examples, edge: int) -> np.ndarray:
+        own = features_of(examples.detections, examples.sizes)
+        columns = [own.boxes, own.measures[:, edge], examples.detections.labels[:, None]]
+        return torch.cat(columns, dim=1).numpy()
+
+    hits, ends = fit.hits[:, 0].numpy(), []
+    errors = fit.errors.numpy() / edge_sizes(fit.detections.bboxes.numpy())
+    held_out = fit.detections.images.numpy() % 4 == 0
+    for edge in range(4):
+        trees = HistGradientBoostingRegressor(loss="quantile", max_depth=3, min_samples_leaf=40)
+        model, known = ConformalizedQuantileRegressor(trees, LEVEL), inputs(fit, edge)
+        model.fit(known[hits & ~held_out], errors[hits & ~held_out, edge])
+        model.conformalize(known[hits & held_out], errors[hits & held_out, edge])
+        ends.append(model.predict_interval(inputs(test, edge))[1][..., 0])
+    boxes = test.detections.bboxes.numpy()[..., None]
+    limits = test.sizes.limits[test.detections.images].numpy()[..., None]
+    return (boxes + np.stack(ends, axis=1) * edge_sizes(boxes[..., 0])[..., None]).clip(0, limits)
+
+
+def other_probabilities(fit: Examples, test: Examples) -> dict[str, np.ndarray]:
+    def inputs(examples: Examples) -> np.ndarray:
+        boxes = examples.detections.bboxes / examples.sizes.limits[examples.detections.images]
+        places = [(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]
+        return torch.cat([examples.detections.scores[:, None], *places], dim=1).clamp(0, 1).numpy()
+
+    counted = fit.counted.numpy() > 0
+    known, hits, new = inputs(fit)[counted], fit.hits[:, 0].numpy()[counted], inputs(test)
+    isotonic = IsotonicRegression(out_of_bounds="clip").fit(known[:, 0], hits)
+    logistic = LogisticCalibration(detection=True).fit(known, hits.astype(int))
+    return {"Isotonic": isotonic.predict(new[:, 0]), "netcal": logistic.transform(new)}
+
+
+def worst_class_edge(detections: Columns, test: Outputs, fit: Examples) -> tuple[int, float, float]:
+    """Of the classes with 200 calibration boxes: their number, and the range over their edges."""
+    own, objects = match(detections, test.objects, [0.5]).pairs()
+    truth, (low, high) = objects["bboxes"].clip(0, own["limits"]), own["edge_intervals"].T
+    inside = (truth >= low.T - 1e-4) & (truth <= high.T + 1e-4)
+    common = np.flatnonzero(np.bincount(fit.detections.labels[fit.hits[:, 0]]) >= 200)
+    shares = [inside[own["labels"] == label].mean(axis=0) for label in common] or [np.nan]
+    return len(common), 100 * np.min(shares), 100 * np.max(shares)
+
+
+def coverage_from(count: int, seed: int, pool: Outputs, test: Outputs, test_cfg: Any) -> float:
+    rows = np.random.default_rng(seed).choice(len(pool), count, replace=False).tolist()
+    calibration, _ = fit_calibration(fit_ranker(pool.subset(rows).examples(test_cfg)), Coverage())
+    return test.interval_quality(test_cfg, calibration)["methods"]["ours"]["coverage"]["all"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("checkpoint")
+    draws: dict = dict(nargs=2, type=int, action="append", metavar=("IMAGES", "TIMES"))
+    parser.add_argument("--draw", **draws, default=[], help="also fit on random subsets")
+    args = parser.parse_args()
+    cfg = load_config(args.config)
+    model: Any = load_detector(cfg, args.checkpoint)
+    images, rows, _ = unseen_images(cfg, MAX_IMAGES)
+    pool = run_model(model, cfg, images, "Calibration images", rows)
+    test = run_model(model, cfg, labelled_images(cfg, "test"), "Test images")
+
+    test_cfg, steps = model.test_cfg, model.wlu_plan().steps
+    fit, new = pool.examples(test_cfg), test.examples(test_cfg)
+    ours, plain = test.detect(test_cfg, steps.calibration), test.columns(new.detections)
+    theirs = dict(plain, edge_intervals=quantile_regression(fit, new))
+    for source, detections in dict(ours=ours, MAPIE=theirs).items():
+        quality = interval_quality(match(detections, test.objects, [0.5]), steps.description)
+        for name in ("ours", "clipped") if detections is ours else ("ours",):
+            each, title = quality["methods"][name], source if name == "ours" else name
+            print(f"{title}: covers {each['coverage']['all']:.1%}, {each['interval_score']:.3f}")
+    print("{} common classes' edges: {:.1f} to {:.1f}%".format(*worst_class_edge(ours, test, fit)))
+
+    rivals = {k: dict(plain, probabilities=v) for k, v in other_probabilities(fit, new).items()}
+    for name, detections in dict(ours=ours, **rivals).items():
+        each = probability_quality(match(detections, test.objects, [0.5]))
+        print(f"{name}: Brier score {each['brier']:.4f}, off by {100 * each['error']:.1f} points")
+
+    for count, times in args.draw:
+        seeds = trange(times, leave=False, disable=None)
+        shares = 100 * np.array([coverage_from(count, s, pool, test, test_cfg) for s in seeds])
+        low, high = np.percentile(shares, [5, 95])
+        print(f"From {count} images: {shares.mean():.1f}%, nine in ten {low:.1f} to {high:.1f}")
+
+
+if __name__ == "__main__":
+    main()
