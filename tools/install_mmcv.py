@@ -72,7 +72,7 @@ def build_target() -> str:
 
 
 def precompiled_header(scratch: Path) -> list[str]:
-    """Return flags with which torch's header is parsed once, not once for each of 90 files.
+    """Return flags with which torch's header is parsed once, not once for each of 77 files.
 
     Only GCC gets them: where a precompiled header does not fit, it reads the plain one.
     """
@@ -83,7 +83,8 @@ def precompiled_header(scratch: Path) -> list[str]:
     header.write_text("#include <torch/types.h>\n")
     abi = [] if torch.compiled_with_cxx11_abi() else ["-D_GLIBCXX_USE_CXX11_ABI=0"]
     includes = [f"-I{path}" for path in include_paths()]
-    command = [compiler, "-x", "c++-header", "-std=c++17", "-fPIC", *FLAGS, *abi, *includes]
+    own = shlex.split(sysconfig.get_config_var("CC") or "")[1:]  # conda's -pthread sets a macro
+    command = [compiler, *own, "-x", "c++-header", "-std=c++17", "-fPIC", *FLAGS, *abi, *includes]
     failed = subprocess.run([*command, header], capture_output=True).returncode
     return [] if failed else ["-include", str(header)]
 

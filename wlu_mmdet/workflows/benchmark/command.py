@@ -27,7 +27,8 @@ def benchmark(
     Post-processing and ONNX are timed only for a head that has a decoder.
     """
     where = usable_device(device)
-    predictor, data = Predictor(checkpoint, cfg, str(where)), labelled_images(cfg, "test")
+    predictor = Predictor(checkpoint, cfg, str(where), engine="torch")
+    data = labelled_images(cfg, "test")
     images = [read_image(data.get_data_info(i % len(data))["img_path"]) for i in range(_IMAGES)]
     model, prepared = predictor.model, list(map(predictor.prepare, images))
 
@@ -43,7 +44,7 @@ def benchmark(
         comparisons=run(
             training=training.comparisons(where),
             postprocessing=postprocessing.comparisons(model, prepared) if decoded else (),
-            model=whole_models.against_stock(predictor, cfg, checkpoint, images),
+            model=whole_models.against_stock(cfg, checkpoint, where, images),
             onnx=whole_models.in_onnx_runtime(predictor, images) if decoded else (),
         ),
         growth=run(

@@ -2,7 +2,8 @@
 
 import importlib.util
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,23 +14,31 @@ from mmengine.config import Config
 from ...compat.onnx import open_session
 from ...export import export
 from ...export.runtime import detect
+from ...models.engines import ENGINES
 from ...models.storage import stock_detector
 from ...predictor import Predictor
 from .comparison import Comparison
 
 
 def against_stock(
-    predictor: Predictor, cfg: Config, checkpoint: str | Path, images: Sequence[np.ndarray]
+    cfg: Config, checkpoint: str | Path, device: torch.device, images: Sequence[np.ndarray]
 ) -> Iterator[Comparison]:
-    stock = stock_detector(cfg, checkpoint, predictor.model.data_preprocessor.device)
-    yield Comparison(
-        "Predictor, image to detections",
-        lambda: [predictor(image) for image in images],
-        lambda: [inference_detector(stock, image) for image in images],
-        "inference_detector, stock",
-        rounds=3,
-        repeats=len(images),
-    )
+    stock = stock_detector(cfg, checkpoint, device)
+    for engine in ENGINES:
+        predictor = Predictor(checkpoint, cfg, str(device), engine=engine)
+        _each(predictor, images)  # with the round of warm-up, the engine has met every shape
+        yield Comparison(
+            f"Predictor, image to detections, engine {engine}",
+            partial(_each, predictor, images),
+            partial(_each, partial(inference_detector, stock), images),
+            "inference_detector, stock",
+            rounds=3,
+            repeats=len(images),
+        )
+
+
+def _each(detector: Callable, images: Sequence[np.ndarray]) -> list:
+    return [detector(image) for image in images]
 
 
 def in_onnx_runtime(predictor: Predictor, images: Sequence[np.ndarray]) -> Iterator[Comparison]:
@@ -43,7 +52,7 @@ def in_onnx_runtime(predictor: Predictor, images: Sequence[np.ndarray]) -> Itera
             "ONNX Runtime, image to detections",
             lambda: [detect(session, image) for image in images],
             lambda: [predictor(image) for image in images],
-            "Predictor",
+            "Predictor, engine torch",
             rounds=5,
             repeats=len(images),
         )
