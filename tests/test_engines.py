@@ -16,7 +16,7 @@ def test_onnx_runtime_takes_over_and_gives_what_a_release_stored(name):
     folder = ROOT / "tests" / "released" / "0.1.0"
     predictor = Predictor(folder / name / "model.pth", device="cpu")
     predictor([np.zeros((70, 128, 3), np.uint8)] * 4)
-    for _ in range(2):  # each shape is checked once
+    for _ in range(2):  # a shape is checked when it recurs
         predictor(np.zeros((70, 128, 3), np.uint8)), predictor([folder / "scene.png"] * 3)
     clone = copy.deepcopy(predictor)
     predictor.model.extract_feat.method = predictor.model.bbox_head.forward.method = None
@@ -34,7 +34,7 @@ def test_onnx_runtime_takes_over_and_gives_what_a_release_stored(name):
 @torch.no_grad()
 def test_a_network_that_does_not_trace_stays_with_torch(method):
     engine = InOnnxRuntime(torch.nn.Identity(), method)
-    for side in (2, 2, 2, 3, 3, 2, 3):
+    for side in (2, 2, 2, 3, 3, 3, 2, 3):
         images = torch.rand(4, 1, side, side)
         torch.testing.assert_close(engine(images), method(images))
 

@@ -53,13 +53,14 @@ def _in_bfloat16(function: Callable, images: Tensor, *others: Any, **options: An
 class InOnnxRuntime:
     """A method of ``owner`` from tensors to tensors, which ONNX Runtime takes over if it can.
 
-    A trace may hold for one shape only, so the first input of each shape is run both ways. If
-    they ever disagree, or the network has no form in ONNX, torch does the rest.
+    A trace may hold for one shape only, so a shape that recurs is first run both ways. If they
+    ever disagree, or the network has no form in ONNX, torch does the rest.
     """
 
     def __init__(self, owner: nn.Module, method: Callable) -> None:
         self.owner, self.method, self.patience = owner, method, float(_PATIENCE)
         self.session: Any = None
+        self.seen: set[tuple] = set()
         self.checked: dict[tuple, Any] = {}  # from the inputs' shapes to the outputs' nesting
 
     def __reduce__(self) -> tuple:
@@ -72,7 +73,8 @@ class InOnnxRuntime:
         if (shapes := tuple(each.shape for each in inputs)) in self.checked:
             return tree_unflatten(self._run(inputs), self.checked[shapes])
         outputs = self.method(*args)
-        if self.patience > 0:
+        if self.patience > 0 or shapes not in self.seen:
+            self.seen.add(shapes)
             self.patience -= len(inputs[0])
             return outputs
         expected, self.patience = tree_flatten(outputs), float("inf")

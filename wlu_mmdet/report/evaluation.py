@@ -50,7 +50,7 @@ def _judged(name: str, part: Mapping[str, Any], faults: list[str]) -> str:
     if name == "intervals":
         text = f"The {part['level'] * 100:g}% intervals cover {interval(overall, '.1%')}."
     else:
-        text = f"Hits less probabilities come to {interval(overall, '+.1%')}."
+        text = f"The probabilities are off from the share of hits by {interval(overall, '+.1%')}."
     if overall["standard_error"] is None:
         return f"{text} These are too few boxes to judge by."
     if not faults:

@@ -26,7 +26,7 @@ def against_stock(
     stock = stock_detector(cfg, checkpoint, device)
     for engine in ENGINES:
         predictor = Predictor(checkpoint, cfg, str(device), engine=engine)
-        _each(predictor, images)  # with the round of warm-up, the engine has met every shape
+        _each(predictor, images)  # with the round of warm-up, the engine has checked every shape
         yield Comparison(
             f"Predictor, image to detections, engine {engine}",
             partial(_each, predictor, images),

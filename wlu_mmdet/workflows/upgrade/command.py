@@ -44,6 +44,7 @@ def upgrade(
     images, rows, notes = unseen_images(cfg, max_images)
     validation = labelled_images(cfg, "val") if cfg.get("calib_dataloader") else None
     model: Any = load_detector(cfg, checkpoint)
+    model.stored_calibration = None  # of an earlier upgrade
     if flip and not model.head_decoder:
         raise ValueError(
             f"--flip needs a head with a decoder, and this {type(model).__name__} has none."
