@@ -6,6 +6,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
+from helpers import run
 
 from wlu_mmdet.calibration import ensemble
 from wlu_mmdet.cli import main
@@ -102,6 +103,13 @@ def test_an_uncalibrated_model_on_its_training_images(demo_dir, tmp_path, capsys
     assert (results["trained_on"], results["intervals"]) == (8, None)
     assert results["AP50"]["value"] > 90
     assert "trained on 8 of these images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("verb", ["evaluate", "calibrate"])
+def test_in_a_process_that_has_built_nothing_yet(verb, demo_dir, scenes, tmp_path):
+    arguments = [verb, demo_dir / "model.pth", scenes / "val.json", "--out", tmp_path]
+    output = run("-c", "import wlu_mmdet_cli; wlu_mmdet_cli.main()", *arguments, cwd=tmp_path)
+    assert "5 images" in output
 
 
 def test_chance_alone_is_seldom_flagged():

@@ -92,7 +92,8 @@ class _Replay:
     """Stands in for a network, with its real outputs for a few images."""
 
     def __init__(self, model: Any) -> None:
-        self.extract, self.head, self.outputs = model.extract_feat, model.bbox_head.forward, []
+        self.extract, self.head = model.extract_feat, model.bbox_head.forward
+        self.outputs: list = []
         model.extract_feat, model.bbox_head.forward = lambda images: images, self
         self.calls, self.seconds = itertools.count(), 0.0
 
@@ -107,7 +108,8 @@ class _Replay:
 def testing(cfg: Config, checkpoint: str, folder: Path, count: int = 5000) -> Rows:
     data = labelled_images(cfg, "test")
     labels = json.loads(Path(data.ann_file).read_bytes())
-    images, boxes = [], []
+    images: list[dict] = []
+    boxes = []
     for number, image in zip(range(count), itertools.cycle(labels["images"][:50])):
         images.append(dict(image, id=number))
         own = (each for each in labels["annotations"] if each["image_id"] == image["id"])
@@ -156,7 +158,8 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("checkpoint")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    args, rows = parser.parse_args(), []
+    args = parser.parse_args()
+    rows: list = []
     for name in args.parts:
         with tempfile.TemporaryDirectory() as folder, quietly():
             cfg = load_config(args.config, dict(log_level="ERROR"))

@@ -24,8 +24,8 @@ def detr_config(data: Path, images: int) -> Config:
     cfg.test_dataloader.update(num_workers=0, persistent_workers=False)
     for split, name in dict(calib="train", val="val").items():
         dataset = dict(type="WLUDataset", data_root=str(data), ann_file=f"{name}.json")
-        dataset |= dict(data_prefix=dict(img=name), test_mode=True)  # type: ignore[arg-type]
-        cfg[f"{split}_dataloader"] = dict(dataset=dataset)
+        folder = dict(data_prefix=dict(img=name), test_mode=True)
+        cfg[f"{split}_dataloader"] = dict(dataset=dataset | folder)
     cfg.calib_dataloader.dataset.part = (0, images / 1200)
     return cfg
 

@@ -65,8 +65,9 @@ def _calibrate(args: argparse.Namespace) -> None:
 
 
 def _upgrade(args: argparse.Namespace) -> None:
+    cfg, checkpoint = _config_and_checkpoint(args)
     options = (Coverage(args.level, args.joint), args.max_images, args.overwrite, args.flip)
-    print(upgrade(*_config_and_checkpoint(args), args.out, *options))
+    print(upgrade(cfg, checkpoint, args.out, *options))
     print(f"Wrote config.py and model.pth into {args.out}")
 
 

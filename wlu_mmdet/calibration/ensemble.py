@@ -76,8 +76,9 @@ def fit_ensemble(
             centre, spread + 1e-3, *weights[:-1], _CATEGORY_SCALE * weights[-1] + common
         )  # type: ignore
 
-    parameters = [each.requires_grad_() for each in (*weights, common)]
-    groups = [dict(params=weights, weight_decay=prior / count), dict(params=parameters[-1:])]
+    for each in (*weights, common):
+        each.requires_grad_()
+    groups: list = [dict(params=weights, weight_decay=prior / count), dict(params=[common])]
     optimizer = torch.optim.Adam(groups, _RATE, foreach=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     learns = (folds != torch.arange(FOLDS)[:, None]).float()  # (K, N)

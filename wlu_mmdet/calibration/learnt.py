@@ -74,7 +74,7 @@ class LearntCalibration:
         return relative_widths(coverage, len(self.errors), lambda each: self.factors(each)[:4])
 
     def tensors(self) -> dict[str, Tensor]:
-        flat = {}
+        flat: dict[str, Tensor] = {}
         for name, value in vars(self).items():
             if isinstance(value, Ensemble):
                 flat |= {f"{name}.{part}": each for part, each in value._asdict().items()}

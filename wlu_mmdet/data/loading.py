@@ -11,6 +11,7 @@ import numpy as np
 from mmdet.registry import DATASETS
 from mmengine.config import Config, ConfigDict
 from mmengine.dataset import BaseDataset, pseudo_collate
+from mmengine.registry import init_default_scope
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -37,6 +38,7 @@ def labelled_images(cfg: Config, split: str) -> BaseDataset:
 
 
 def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
+    init_default_scope("mmdet")
     settings, tested = copy.deepcopy(settings), innermost(inference_loader(cfg))
     if "type" not in settings:  # a calib_dataloader need only say where its images are
         settings.update(

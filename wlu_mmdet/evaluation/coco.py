@@ -121,7 +121,7 @@ class WLUCocoMetric(CocoMetric):
         names = self.dataset_meta["classes"]
         overall = dict(zip(_USUAL, row(range(len(names))), strict=True))
         metrics = {f"bbox_{key}": overall[key] for key in self.metric_items or _USUAL}
-        rows = [["all", *overall.values()]]
+        rows: list[list] = [["all", *overall.values()]]
         for label, name in enumerate(names if self.classwise else ()):
             rows.append([name, *row([label])])
             metrics[f"{name}_precision"] = rows[-1][1] if rows[-1][1] >= 0 else np.nan

@@ -77,7 +77,7 @@ def coverage_by_group(
         truth = np.hstack([truth, edge_sizes(truth)[:, :2]])
         intervals = np.hstack([intervals, detections["size_intervals"]])
     inside = (intervals[..., 0] - 1e-4 <= truth) & (truth <= intervals[..., 1] + 1e-4)
-    held = inside[:, :4].all(axis=1) if coverage["joint"] else inside[:, :4].mean(axis=1)
+    held: Any = inside[:, :4].all(axis=1) if coverage["joint"] else inside[:, :4].mean(axis=1)
     groups = _groups(detections, classes, own)
     parts = {key: (held, mask) for key, mask in groups.items()}
     for name, column in zip(MEASURES, inside.T, strict=False):

@@ -120,13 +120,13 @@ def _label_rows(
     count, chances = len(labelled["labels"]), seen["chances"]
     boxes, labels = _spoilt(labelled, limit, classes, rng)
     kinds, sources = np.repeat(np.arange(4), count), np.tile(np.arange(count), 4)
-    ious, inside, _ = _overlaps(boxes, seen["bboxes"])
+    ious, inside = _overlaps(boxes, seen["bboxes"])[:2]
     same, rows = labels[:, None] == seen["labels"], np.arange(len(boxes))
 
     # How well another label than the copy's original accounts for each detection.
     claims = ious[:count] * same[:count]
     second, first = np.sort(np.pad(claims, [(2, 0), (0, 0)]), axis=0)[-2:]
-    claimed = np.where((claims[sources] == first) & (kinds < 3)[:, None], second, first)
+    claimed: np.ndarray = np.where((claims[sources] == first) & (kinds < 3)[:, None], second, first)
     support = chances * (1 - 0.9 * (claimed > ious))
 
     sizes = edge_sizes(boxes).clip(min=1)
@@ -141,7 +141,7 @@ def _label_rows(
             np.log(np.sort(errors / unit) + 0.03) for unit in (sizes, seen["reaches"][pick])
         ]
 
-    own, _, other = picks
+    own, other = picks[0], picks[2]
     misses = np.abs(boxes - seen["bboxes"][own]) / seen["reaches"][own]
     mended = np.where(np.eye(4)[misses.argmax(axis=1)] > 0, seen["bboxes"][own], boxes)
     table = dict(features=np.column_stack(features), kinds=kinds, labels=labels, bboxes=boxes)

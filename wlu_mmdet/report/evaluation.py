@@ -38,7 +38,10 @@ def verdict(results: Mapping[str, Any]) -> list[str]:
         lines.append(f"To calibrate on these images: {results['mend']}")
         if any(row["flagged"] and row["kind"] == "group" for row in results["intervals"]["groups"]):
             lines.append("That mends the average. For a group to hold, calibrate on it alone.")
-    return [*lines, f"{results['suspects']:,} labels are suspect; suspects.csv lists them."]
+    return [
+        *lines,
+        f"suspects.csv ranks {results['suspects']:,} labels to check. Start at the top.",
+    ]
 
 
 def _named(row: Mapping[str, Any]) -> str:
@@ -81,6 +84,7 @@ def html_page(results: Mapping[str, Any], crops: Sequence[tuple[dict, Image.Imag
 
 
 def _accuracy(results: Mapping[str, Any]) -> Table:
+    overall: dict[str, Any] = dict(results, name="All", AP50=results["AP50"]["value"])
     rows = [
         [
             row["name"],
@@ -90,7 +94,7 @@ def _accuracy(results: Mapping[str, Any]) -> Table:
             number(row["best"]["threshold"], ".2f"),
             *(number(row["best"][name], ".0%") for name in ("precision", "recall")),
         ]
-        for row in [dict(results, name="All", AP50=results["AP50"]["value"]), *results["classes"]]
+        for row in [overall, *results["classes"]]
     ]
     header = ["Class", "Objects", "mAP", "AP50", "Threshold", "Precision", "Recall"]
     note = "Brackets hold 95% intervals from resampling the images. A threshold has the best F1."

@@ -121,9 +121,14 @@ def _accuracy(
 ) -> dict[str, Any]:
     by_class = {label: 100 * aps for label, aps in class_precisions(matches, weights).items()}
     overall, curves = mean_of_classes(by_class, weights, matches), precision_and_recall(matches)
+    overall[1:] += overall[0] - np.nanmedian(
+        overall[1:], axis=0
+    )  # resampling flatters rare classes
     names = sorted(set(own or ()))
     members = np.array([[each == name for each in own or ()] for name in names], float)
-    of_groups = mean_of_classes(class_precisions(matches, members), members, matches) if own else []
+    of_groups: Any = []
+    if own:
+        of_groups = mean_of_classes(class_precisions(matches, members), members, matches)
     counts = np.bincount(matches.objects["labels"][matches.counted])
     return dict(
         objects=int(counts.sum()),

@@ -71,7 +71,7 @@ def _match(
     sizes = [high - low for low, high in pairwise(bounds)]
     scores = np.arange(count, 0, -1, dtype=np.float32)
     scored = torch.from_numpy(np.concatenate([boxes[:, start : start + count], scores[None]]).T)
-    groups = []
+    groups: list[list[int]] = []
     for block, min_iou in zip(scored.split(sizes), min_ious, strict=True):
         kernel = _sweep if len(block) > _SWEEP and float(min_iou) > 0 else ext_module.nms_match
         groups += kernel(block, iou_threshold=float(min_iou))

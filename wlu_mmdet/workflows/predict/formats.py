@@ -27,7 +27,8 @@ def _copied(records: list[dict], folder: Path) -> list[Path]:
 
 def _coco(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
     copies = _copied(records, out / "coco" / "images")
-    images, annotations = [], []
+    images: list[dict] = []
+    annotations: list[dict] = []
     for number, (record, copy) in enumerate(zip(records, copies, strict=True), 1):
         sizes = dict(width=record["width"], height=record["height"])
         images.append(dict(id=number, file_name=copy.name, **sizes))

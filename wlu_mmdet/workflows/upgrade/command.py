@@ -28,7 +28,7 @@ from .result import UpgradeResult, before_and_after, cross_fitted, detections_of
 
 def upgrade(
     cfg: Config,
-    checkpoint: Path,
+    checkpoint: str | Path,
     out: Path,
     coverage: Coverage = Coverage(),  # noqa: B008  (it is frozen)
     max_images: int = MAX_IMAGES,
