@@ -6,7 +6,7 @@ how they relate to the detections, and list the originals that look most like th
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -126,7 +126,7 @@ def _label_rows(
     # How well another label than the copy's original accounts for each detection.
     claims = ious[:count] * same[:count]
     second, first = np.sort(np.pad(claims, [(2, 0), (0, 0)]), axis=0)[-2:]
-    claimed: np.ndarray = np.where((claims[sources] == first) & (kinds < 3)[:, None], second, first)
+    claimed: Any = np.where((claims[sources] == first) & (kinds < 3)[:, None], second, first)
     support = chances * (1 - 0.9 * (claimed > ious))
 
     sizes = edge_sizes(boxes).clip(min=1)
