@@ -3,7 +3,6 @@ import json
 import shlex
 import shutil
 
-import cv2
 import numpy as np
 import pytest
 from helpers import run
@@ -11,8 +10,9 @@ from helpers import run
 from wlu_mmdet.calibration import ensemble
 from wlu_mmdet.cli import main
 from wlu_mmdet.evaluation.groups import coverage_by_group
-from wlu_mmdet.evaluation.matching import match, objects_table
+from wlu_mmdet.evaluation.matching import match, objects_table, rows_of
 from wlu_mmdet.evaluation.precision import precision_and_recall, resamples
+from wlu_mmdet.evaluation.suspects import find_suspects
 
 
 @pytest.fixture(autouse=True)
@@ -70,28 +70,42 @@ def test_a_drifted_group_is_flagged_and_the_printed_command_mends_it(
         main(["calibrate", str(model), f"{demo_dir}/scenes/train.json", "--out", f"{tmp_path}/no"])
 
 
-def test_each_kind_of_wrong_label_is_found_with_its_mend(labels, demo_dir, tmp_path):
-    moved, renamed, dropped = (dict(labels["annotations"][i]) for i in (10, 40, 70))
-    x, y, width, height = moved["bbox"]
-    labels["annotations"][10]["bbox"] = [x, y, width, 0.55 * height]
+def test_wrong_labels_head_the_list(labels, demo_dir, tmp_path):
+    renamed, dropped = (dict(labels["annotations"][i]) for i in (40, 70))
     labels["annotations"][40]["category_id"] = 3 - renamed["category_id"]
     del labels["annotations"][70]
-    cv2.imwrite(str(tmp_path / "val" / "blank.png"), np.full((128, 128, 3), 100, np.uint8))
-    labels["images"].append(dict(id=999, file_name="val/blank.png", width=128, height=128))
-    labels["annotations"].append(dict(moved, id=9999, image_id=999))
 
     results = evaluate(demo_dir / "model.pth", labels, tmp_path)
     assert not any(group["flagged"] for group in results["intervals"]["groups"])
     with (tmp_path / "out" / "suspects.csv").open() as file:
-        top = list(csv.DictReader(file))[:8]  # of 620 labels
+        rows = {row["kind"]: row for row in list(csv.DictReader(file))[:4][::-1]}
     names = {image["id"]: str(tmp_path / image["file_name"]) for image in labels["images"]}
-    faults = dict(misplaced_edge=moved, wrong_class=renamed, missing_object=dropped)
-    expected = {kind: names[each["image_id"]] for kind, each in faults.items()}
-    expected["box_on_nothing"] = names[999]
-    rows = {row["kind"]: row for row in top if row["image"] == expected[row["kind"]]}
-    assert rows.keys() == expected.keys()
-    assert float(rows["misplaced_edge"]["suggested_y2"]) == pytest.approx(y + height, abs=6)
-    assert rows["wrong_class"]["suggested_class"] == ("warm", "cool")[renamed["category_id"] - 1]
+    for kind, original in dict(wrong_class=renamed, missing_object=dropped).items():
+        assert rows[kind]["image"] == names[original["image_id"]]
+        assert rows[kind]["suggested_class"] == ("warm", "cool")[original["category_id"] - 1]
+        assert float(rows[kind]["suggested_x1"]) == pytest.approx(original["bbox"][0], abs=8)
+
+
+def test_each_kind_of_wrong_label_is_found_with_its_mend():
+    rng, images = np.random.default_rng(0), np.arange(200).repeat(2)
+    corners = rng.uniform(0, 40, (400, 2)) + np.tile([[0, 0], [100, 0]], (200, 1))
+    boxes = np.hstack([corners, corners + rng.uniform(30, 50, (400, 2))])
+    truth = dict(images=images, bboxes=boxes, labels=rng.integers(2, size=400), crowd=images < 0)
+    detections = dict(truth, bboxes=boxes + rng.normal(0, 1, boxes.shape))
+    detections["scores"] = rng.uniform(0.6, 1, 400)
+
+    spoilt = rows_of(truth, np.array([*range(399), 20]))  # the last object has no label
+    spoilt["bboxes"][0, 2] -= 12
+    spoilt["labels"][10] = 1 - spoilt["labels"][10]
+    spoilt["bboxes"][-1] = [50, 140, 90, 180]
+    suspects = find_suspects(detections, spoilt, np.full((200, 4), 200))
+    top = {each.kind: each for each in suspects[:4]}
+    assert {kind: each.image for kind, each in top.items()} == dict(
+        misplaced_edge=0, wrong_class=5, box_on_nothing=10, missing_object=199
+    )
+    assert top["misplaced_edge"].suggested_box == pytest.approx(boxes[0], abs=3)
+    assert top["wrong_class"].suggested_label == truth["labels"][10]
+    assert top["missing_object"].suggested_box == pytest.approx(boxes[-1], abs=3)
 
 
 def test_an_uncalibrated_model_on_its_training_images(demo_dir, tmp_path, capsys):

@@ -5,6 +5,7 @@ import shutil
 import site
 import socket
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def install(way, folder):
 
     venv.create(folder / "env", symlinks=True)
     (packages,) = folder.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    shim = "import _distutils_hack; _distutils_hack.add_shim()"  # as setuptools' own .pth does
+    lines = [*site.getsitepackages(), *[shim] * (sys.version_info >= (3, 12))]
+    (packages / "borrowed.pth").write_text("\n".join(lines))
 
     if way == "wheel":  # by way of the sdist
         run("-m", "build", "--no-isolation", "--skip-dependency-check", cwd=source)

@@ -8,8 +8,9 @@ model = __import__("mmengine.hub").hub.get_config(
 model = dict(model.model.to_dict(), _delete_=True)
 weights = dict(type="Pretrained", checkpoint="resnet18.pth")
 model["backbone"].update(depth=18, frozen_stages=2, init_cfg=weights)
-model["neck"].update(in_channels=[64, 128, 256, 512], out_channels=32)
+model["neck"].update(in_channels=[64, 128, 256, 512], out_channels=32, norm_cfg=dict(type="BN"))
 model["rpn_head"].update(in_channels=32, feat_channels=32)
+model["rpn_head"]["anchor_generator"].update(scales=[4])  # for cells of 16 to 80 px
 model["roi_head"]["bbox_roi_extractor"].update(out_channels=32)
 model["roi_head"]["bbox_head"].update(in_channels=32, fc_out_channels=256, num_classes=3)
 model["train_cfg"]["rpn_proposal"].update(nms_pre=300, max_per_img=200)
