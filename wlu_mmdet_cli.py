@@ -108,7 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("inputs", type=Path, nargs="+", metavar="input")
     _add_out(verb, default=Path("predictions"))
     _add_coverage(verb, level=None, joint=None)
-    verb.add_argument("--score-thr", type=float, default=0.3, help="the lowest score to report")
+    verb.add_argument(
+        "--score-thr", type=float, help="the lowest score; 0.3, or 0.9 for detr-resnet-50"
+    )
     verb.add_argument("--candidates", action="store_true", help="also draw the boxes before NMS")
     verb.add_argument("--config", help="for a checkpoint that carries none")
     verb.add_argument("--batch-size", type=int, default=8)

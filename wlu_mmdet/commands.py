@@ -74,7 +74,9 @@ def _upgrade(args: argparse.Namespace) -> None:
 def _predict(args: argparse.Namespace) -> None:
     engine = args.engine or ("auto" if is_long_job(args.inputs) else "torch")
     settings = (args.config, args.device, args.level, args.joint, args.batch_size, engine)
-    options = (args.score_thr, args.candidates, args.overwrite, args.format, args.pictures)
+    usual = 0.9 if args.checkpoint == DETR else 0.3  # two thirds of DETR's over 0.3 match nothing
+    score_thr = usual if args.score_thr is None else args.score_thr
+    options = (score_thr, args.candidates, args.overwrite, args.format, args.pictures)
     results = predict(Predictor(args.checkpoint, *settings), args.inputs, args.out, *options)
     print(f"Wrote {len(results['images'])} results into {args.out}")
     if args.checkpoint == DETR:
