@@ -90,6 +90,17 @@ def test_with_every_step_off_it_is_the_stock_detector(name):
     assert type(earliest_source(ours, [Batch.of(*batch())])).__name__ == KINDS[name][1]
 
 
+def test_a_distilled_detector_predicts(tmp_path):
+    cfg = small("retinanet")
+    teacher = dict(model=copy.deepcopy(cfg.model))
+    torch.save(MODELS.build(cfg.model).state_dict(), weights := tmp_path / "model.pth")
+    image = np.zeros((64, 64, 3), np.uint8)
+    cfg.test_dataloader.dataset.pipeline[1].scale = (64, 64)
+    expected = Predictor(weights, cfg)(image)
+    cfg.model.update(type="KnowledgeDistillationSingleStageDetector", teacher_config=teacher)
+    torch.testing.assert_close(Predictor(weights, cfg)(image).bboxes, expected.bboxes)
+
+
 @pytest.mark.parametrize("name", ["faster", "tood"])
 @torch.no_grad()
 def test_fusion_is_m_nms_of_the_boxes_before_suppression(name):

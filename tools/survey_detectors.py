@@ -71,16 +71,19 @@ def abilities(path: Path) -> list[str]:
     cfg = small_config(path)
     torch.manual_seed(0)
     model = revert_sync_batchnorm(MODELS.build(cfg.model))
+    if hasattr(model, "rpn_head"):  # learnt proposals must start as boxes
+        model.rpn_head.init_weights()
     for name, weight in model.named_parameters():
         if name.endswith("bias"):  # so that no activation dies, and no box is empty
             weight.abs_()
     image = np.random.default_rng(0).integers(255, size=(288, 320, 3), dtype=np.uint8)
-    model.eval().cfg, batches = cfg, []
+    model.eval()
+    model.cfg, batches = cfg, []
     hook = model.data_preprocessor.register_forward_hook(lambda *args: batches.append(args[2]))
     inference_detector(model, image)
     hook.remove()
     for layer in model.modules():  # with real statistics, no output overflows
-        if isinstance(layer, torch.nn.BatchNorm2d):
+        if isinstance(layer, torch.nn.BatchNorm2d) and layer.eps:
             layer.train().momentum = 1
     model.extract_feat(batches[0]["inputs"].repeat(2, 1, 1, 1))
     model.eval()

@@ -73,11 +73,16 @@ def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDete
         model.load_state_dict(state, strict=False)
     model.load_check.require_filled()
     model.cfg = cfg
-    # Other heads than those that we decode may view their maps in ways that need the usual layout.
-    layout = torch.channels_last if model.head_decoder else torch.preserve_format
-    where = usable_device(device)
-    # Stock code cannot suppress on a device that mmcv has no ops for.
-    return model.to(where if model.head_decoder else ops_device(where), memory_format=layout).eval()
+    return _placed(model, usable_device(device), decoded=bool(model.head_decoder))
+
+
+def _placed(model: Any, device: torch.device, decoded: bool) -> Any:
+    """A distilled detector's ``to`` takes a device alone, and its ``eval`` returns nothing."""
+    if decoded:  # other heads may view their maps in ways that need the usual layout
+        torch.nn.Module.to(model, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(device if decoded else ops_device(device))  # stock code needs mmcv's ops
+    model.eval()
+    return model
 
 
 def _unwrapped(state: dict) -> dict:
@@ -109,7 +114,7 @@ def stock_detector(
     stored = read_checkpoint(checkpoint)
     stock.load_state_dict(_unwrapped(stored.get("state_dict", stored)), strict=False)
     stock.cfg = cfg
-    return stock.to(ops_device(device)).eval()
+    return _placed(stock, device, decoded=False)
 
 
 def require_free_model(out: Path, overwrite: bool) -> None:

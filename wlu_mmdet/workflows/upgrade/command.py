@@ -79,8 +79,9 @@ def upgrade(
     save_model(model, cfg, images.metainfo["classes"], out)
     notes += [*fitted.notes, what_to_expect(fitted.calibration, coverage, fitted.spread)]
     stock = stock_detector(cfg, checkpoint, model.data_preprocessor.device, original)
-    layout = torch.channels_last if model.head_decoder else torch.preserve_format  # as ours has
-    times = milliseconds_per_image([stock.to(memory_format=layout), model], images)
+    if model.head_decoder:  # the layout that ours has
+        torch.nn.Module.to(stock, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    times = milliseconds_per_image([stock, model], images)
     description = fitted.calibration.describe(coverage)
     return before_and_after(title, notes, plain, original, after, description, times)
 
