@@ -71,8 +71,8 @@ def abilities(path: Path) -> list[str]:
     cfg = small_config(path)
     torch.manual_seed(0)
     model = revert_sync_batchnorm(MODELS.build(cfg.model))
-    if hasattr(model, "rpn_head"):  # learnt proposals must start as boxes
-        model.rpn_head.init_weights()
+    if hasattr(getattr(model, "rpn_head", None), "init_proposal_bboxes"):
+        model.rpn_head.init_weights()  # learnt proposals must start as boxes
     for name, weight in model.named_parameters():
         if name.endswith("bias"):  # so that no activation dies, and no box is empty
             weight.abs_()
