@@ -124,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("labels", type=Path, help="as for `wlu init`")
     _add_labels(verb)
     _add_out(verb)
+    verb.add_argument("--bfloat16", action="store_true", help="see what that engine costs")
     verb.add_argument(
         "--group-by",
         metavar="PATTERN",

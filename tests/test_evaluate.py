@@ -86,6 +86,14 @@ def test_wrong_labels_head_the_list(labels, demo_dir, tmp_path):
         assert float(rows[kind]["suggested_x1"]) == pytest.approx(original["bbox"][0], abs=8)
 
 
+def test_bfloat16_is_measured_on_request(labels, demo_dir, tmp_path):
+    exact, fast = (
+        evaluate(demo_dir / "model.pth", labels, tmp_path, *options, "--overwrite")["mAP"]["value"]
+        for options in ([], ["--bfloat16"])
+    )
+    assert 0 < abs(exact - fast) < 2
+
+
 def test_each_kind_of_wrong_label_is_found_with_its_mend():
     rng, images = np.random.default_rng(0), np.arange(200).repeat(2)
     corners = rng.uniform(0, 40, (400, 2)) + np.tile([[0, 0], [100, 0]], (200, 1))

@@ -91,7 +91,7 @@ def _evaluate(args: argparse.Namespace) -> None:
         mend += [f"--{name}", str(value)] if (value := getattr(args, name)) else []
     cfg = _config_for(args.checkpoint, args.labels, args)
     options = (args.group_by, [*mend, "--out", str(args.out / "calibrated")], args.overwrite)
-    results = evaluate(cfg, args.checkpoint, args.out, *options)
+    results = evaluate(cfg, args.checkpoint, args.out, *options, args.bfloat16)
     print(*verdict(results), f"Report: {args.out / 'report.html'}", sep="\n")
 
 

@@ -34,8 +34,11 @@ def use_engine(detector: Any, engine: str) -> None:
 
 @contextlib.contextmanager
 def engine_for(detector: Any, images: int) -> Iterator[None]:
-    """Use ``auto`` within a block, if so many images make up for its start."""
-    use_engine(detector, "auto" if images >= LONG_JOB else "torch")
+    """Use ``auto`` within a block, if so many images make up for its start and none is in use."""
+    if images < LONG_JOB or "extract_feat" in vars(detector):
+        yield
+        return
+    use_engine(detector, "auto")
     try:
         yield
     finally:

@@ -25,6 +25,7 @@ from ..evaluation.precision import (
 from ..evaluation.suspects import Suspect, find_suspects
 from ..files import require_free, write_csv, write_text
 from ..fitting.outputs import run_model
+from ..models.engines import use_engine
 from ..models.folding import fold_batch_norm
 from ..models.storage import load_detector
 from ..report.drawing import draw_suspect
@@ -43,6 +44,7 @@ def evaluate(
     group_by: str | None = None,
     mend: Sequence[str] = ("wlu", "calibrate"),
     overwrite: bool = False,
+    bfloat16: bool = False,
 ) -> dict[str, Any]:
     """Run the model once on ``test_dataloader``, write ``FILES``, and return the first.
 
@@ -57,6 +59,8 @@ def evaluate(
     classes, model = images.metainfo["classes"], load_detector(cfg, checkpoint)
     steps = model.wlu_plan().steps
     fold_batch_norm(model)
+    if bfloat16:
+        use_engine(model, "bfloat16")
     outputs = run_model(model, cfg, images, "Evaluating")
     detections: Any = outputs.detect(model.test_cfg, steps.calibration)  # type: ignore[arg-type]
     matches = match(detections, outputs.objects)
