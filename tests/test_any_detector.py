@@ -90,6 +90,14 @@ def test_with_every_step_off_it_is_the_stock_detector(name):
     assert type(earliest_source(ours, [Batch.of(*batch())])).__name__ == KINDS[name][1]
 
 
+@torch.no_grad()
+def test_channels_last_leaves_what_roi_align_reads_as_it_is(tmp_path):
+    model, (inputs, samples) = built(small("faster")), batch()
+    expected = model(inputs, samples, mode="tensor")
+    runner = WLURunner(model, str(tmp_path), cfg=Config(dict(channels_last=True)))
+    torch.testing.assert_close(runner.model.cpu()(inputs, samples, mode="tensor"), expected)
+
+
 def test_a_distilled_detector_predicts(tmp_path):
     cfg = small("retinanet")
     teacher = dict(model=copy.deepcopy(cfg.model))

@@ -36,6 +36,13 @@ def require_mmcv() -> None:
         raise ImportError(f"MMDetection does not load ({error}). {_remedy()}") from error
 
 
+def to_channels_last(model: torch.nn.Module) -> None:
+    """Change a model's layout, unless it has ops of mmcv, which misread that without an error."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    if not any(kind.__module__.startswith("mmcv.ops") for kind in kinds):
+        torch.nn.Module.to(model, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 @functools.cache
 def ops_device(device: torch.device) -> torch.device:
     """Return ``device`` if mmcv has kernels for it, and else the CPU.

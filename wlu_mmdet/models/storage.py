@@ -17,7 +17,7 @@ from ..compat.checkpoints import stored_classes
 from ..compat.devices import usable_device
 from ..compat.heads import mend_heads
 from ..compat.logs import quietly
-from ..compat.mmcv_ops import ops_device
+from ..compat.mmcv_ops import ops_device, to_channels_last
 from ..data.labels import require_same_order
 from ..files import replacing, require_free, write_text
 from ..postprocess.keys import OURS, names_fusion
@@ -79,7 +79,7 @@ def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDete
 def _placed(model: Any, device: torch.device, decoded: bool) -> Any:
     """A distilled detector's ``to`` takes a device alone, and its ``eval`` returns nothing."""
     if decoded:  # other heads may view their maps in ways that need the usual layout
-        torch.nn.Module.to(model, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        to_channels_last(model)
     model.to(device if decoded else ops_device(device))  # stock code needs mmcv's ops
     model.eval()
     return model

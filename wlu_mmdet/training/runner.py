@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from ..compat.checkpoints import stored_classes
 from ..compat.devices import CpuAmpOptimWrapper
+from ..compat.mmcv_ops import to_channels_last
 from ..data.labels import require_same_order
 from ..files import replacing
 from ..models import GaussianYOLOV3Head, WLUDetector
@@ -94,7 +95,7 @@ class WLURunner(Runner):
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         is_ours = any(isinstance(each, GaussianYOLOV3Head) for each in model.children())
         if self.cfg.get("channels_last", is_ours and get_device() == "cpu"):
-            model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            to_channels_last(model)
         if self.distributed and get_device() == "cpu" and model_wrapper_cfg is None:
             model_wrapper_cfg = dict(
                 device_ids=None,  # MMEngine passes the local rank, which only a GPU model takes

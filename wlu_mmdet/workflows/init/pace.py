@@ -9,6 +9,7 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
 
+from ...compat.mmcv_ops import to_channels_last
 from ...data.dataset import instances_of
 from ...data.labels import match_classes
 from ...evaluation.timing import median_seconds
@@ -25,7 +26,7 @@ def seconds_per_step(cfg: Config, train: Part, device: torch.device) -> float:
     class_map = match_classes(train.labels, cfg.classes, *left_out)
     model = revert_sync_batchnorm(MODELS.build(cfg.model)).to(device)
     if cfg.get("channels_last"):
-        model = model.to(memory_format=torch.channels_last)
+        to_channels_last(model)
     optimizer = build_optim_wrapper(model, cfg.optim_wrapper)
     batch: list[dict] = []
 

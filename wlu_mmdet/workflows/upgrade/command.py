@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.config import Config
 
+from ...compat.mmcv_ops import to_channels_last
 from ...data.loading import labelled_images, split_off
 from ...evaluation.timing import milliseconds_per_image
 from ...fitting.branch import TooFewExamples, collect, fit_branch
@@ -80,7 +80,7 @@ def upgrade(
     notes += [*fitted.notes, what_to_expect(fitted.calibration, coverage, fitted.spread)]
     stock = stock_detector(cfg, checkpoint, model.data_preprocessor.device, original)
     if model.head_decoder:  # the layout that ours has
-        torch.nn.Module.to(stock, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        to_channels_last(stock)
     times = milliseconds_per_image([stock, model], images)
     description = fitted.calibration.describe(coverage)
     return before_and_after(title, notes, plain, original, after, description, times)
