@@ -81,6 +81,26 @@ def test_every_option_gives_the_stock_numbers_with_300_detections_an_image(scene
     assert max(expected.values()) > 0.05
 
 
+@pytest.mark.parametrize("items", [None, ["AR@1000", "mAP", "AR@100"]])
+def test_all_of_1200_objects_in_an_image_count_whichever_figures_are_named(folder, items):
+    corners = [[i % 40, i // 40] for i in range(1200)]
+
+    def crowd(labels):
+        first = labels["annotations"][0]
+        boxes = [dict(bbox=[*corner, 1, 1], area=1, id=i + 1) for i, corner in enumerate(corners)]
+        labels["annotations"] = [first | box for box in boxes]
+
+    file = written(folder, crowd)
+    boxes = np.hstack([corners, np.add(corners, 1)])
+    samples = [as_sample(dataset(file).get_data_info(0), boxes, [0] * 1200)]
+    metric = WLUCocoMetric(str(file), metric_items=items, iou_thrs=np.array([0.5]))
+    metrics = evaluate(metric, samples, ("cat", "dog"))
+    assert metrics["coco/bbox_mAP"] == 1
+    if items:
+        assert list(metrics) == [f"coco/bbox_{item}" for item in items]
+        assert (metrics["coco/bbox_AR@1000"], metrics["coco/bbox_AR@100"]) == (1, 0.083)
+
+
 def test_real_files_give_the_stock_numbers(real_data):
     coco = real_data("coco_mini")
     assert_equals_stock(coco / "val.json", coco / "val", CocoDataset.METAINFO["classes"])

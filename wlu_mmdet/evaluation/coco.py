@@ -17,7 +17,7 @@ from ..data.dataset import instances_of
 from ..data.inspection import turned
 from ..data.labels import Box, Labels, match_classes
 from .ground_truth import labels_of_samples, load_ground_truth
-from .matching import detection_limit, match, objects_table, stacked
+from .matching import Columns, detection_limit, match, objects_table, stacked
 from .precision import class_precisions
 
 # Each figure's range of areas, and its one IoU threshold, if it is not the mean of all.
@@ -81,11 +81,15 @@ class WLUCocoMetric(CocoMetric):
             self.labels, [(gt["img_id"], gt["img_path"]) for gt, _ in results]
         )
         numbered = [(gt, {**own, "img_id": i}) for i, (gt, own) in enumerate(results)]
-        usual = set(self.metric_items or ()) <= set(_USUAL) and self._stock_limits
         metrics, stock = {}, copy.copy(self)
-        if usual and "bbox" in self.metrics and not self.format_only:
-            metrics = self._usual_metrics([own for _, own in results], labels)
-            stock.metrics = [name for name in self.metrics if name != "bbox"]
+        if self._stock_limits and "bbox" in self.metrics and not self.format_only:
+            objects = objects_table([instances_of(each, self.class_map) for each in labels.images])
+            metrics = self._usual_metrics([own for _, own in results], objects)
+            stock.proposal_nums = [100, 300, max(detection_limit(objects), 1000)]
+            if recalls := [item for item in self.metric_items or () if item not in _USUAL]:
+                stock.metric_items, stock.classwise = recalls, False
+            else:
+                stock.metrics = [name for name in self.metrics if name != "bbox"]
         if stock.metrics or self.outfile_prefix:
             stock._coco_api = coco = self._as_coco(labels)
             stock.img_ids, stock.cat_ids = coco.get_img_ids(), coco.get_cat_ids()
@@ -95,11 +99,13 @@ class WLUCocoMetric(CocoMetric):
         # `save_best="auto"` follows the first key, which must not be one class's.
         return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("_precision")))
 
-    def _usual_metrics(self, predictions: list[dict], labels: Labels) -> dict[str, float]:
-        """Give pycocotools' six APs, and each class's, in a fraction of its time."""
+    def _usual_metrics(self, predictions: list[dict], objects: Columns) -> dict[str, float]:
+        """Give pycocotools' six APs, and each class's, in a fraction of its time.
+
+        A recall among the ``metric_items`` gets its place in the order, and NaN.
+        """
         keys = ("bboxes", "scores", "labels")
         detections = stacked([{key: each[key] for key in keys} for each in predictions])
-        objects = objects_table([instances_of(image, self.class_map) for image in labels.images])
         ious, limit = np.array(self.iou_thrs), detection_limit(objects)
 
         @functools.cache
@@ -120,7 +126,7 @@ class WLUCocoMetric(CocoMetric):
 
         names = self.dataset_meta["classes"]
         overall = dict(zip(_USUAL, row(range(len(names))), strict=True))
-        metrics = {f"bbox_{key}": overall[key] for key in self.metric_items or _USUAL}
+        metrics = {f"bbox_{key}": overall.get(key, np.nan) for key in self.metric_items or _USUAL}
         rows: list[list] = [["all", *overall.values()]]
         for label, name in enumerate(names if self.classwise else ()):
             rows.append([name, *row([label])])
