@@ -1,4 +1,5 @@
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -6,7 +7,8 @@ import torch
 from helpers import ROOT
 
 from wlu_mmdet import Predictor
-from wlu_mmdet.models.engines import InOnnxRuntime
+from wlu_mmdet.cli import main
+from wlu_mmdet.models.engines import LONG_JOB, InOnnxRuntime
 
 pytest.importorskip("onnxruntime")
 
@@ -37,6 +39,20 @@ def test_a_network_that_does_not_trace_stays_with_torch(method):
     for side in (2, 2, 2, 3, 3, 3, 2, 3):
         images = torch.rand(4, 1, side, side)
         torch.testing.assert_close(engine(images), method(images))
+    assert engine.session is None
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "expected"),
+    [(LONG_JOB, [], True), (20, [], False), (LONG_JOB, ["--engine=torch"], False)],
+)
+def test_the_command_takes_it_for_long_jobs(count, options, expected, monkeypatch, tmp_path):
+    folder, runs, run = ROOT / "tests" / "released" / "0.1.0", [], InOnnxRuntime._run
+    monkeypatch.setattr(InOnnxRuntime, "_run", lambda *args: runs.append(1) or run(*args))
+    images = [shutil.copy(folder / "scene.png", f"{tmp_path}/{i}.png") for i in range(count)]
+    model, out = str(folder / "calibrated" / "model.pth"), str(tmp_path / "out")
+    main(["predict", model, *images, "--out", out, "--device=cpu", "--no-pictures", *options])
+    assert bool(runs) == expected
 
 
 def test_bfloat16_moves_confident_boxes_by_under_a_pixel(demo_dir):

@@ -29,7 +29,7 @@ from .workflows.demo import demo
 from .workflows.evaluate import evaluate
 from .workflows.import_darknet import import_darknet
 from .workflows.init import init, open_start
-from .workflows.predict import is_long_job, predict
+from .workflows.predict import predict
 from .workflows.upgrade import upgrade
 
 
@@ -72,12 +72,13 @@ def _upgrade(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    engine = args.engine or ("auto" if is_long_job(args.inputs) else "torch")
+    engine = args.engine or "torch"
     settings = (args.config, args.device, args.level, args.joint, args.batch_size, engine)
     usual = 0.9 if args.checkpoint == DETR else 0.3  # two thirds of DETR's over 0.3 match nothing
     score_thr = usual if args.score_thr is None else args.score_thr
     options = (score_thr, args.candidates, args.overwrite, args.format, args.pictures)
-    results = predict(Predictor(args.checkpoint, *settings), args.inputs, args.out, *options)
+    predictor = Predictor(args.checkpoint, *settings)
+    results = predict(predictor, args.inputs, args.out, *options, choose_engine=not args.engine)
     print(f"Wrote {len(results['images'])} results into {args.out}")
     if args.checkpoint == DETR:
         print(f"Its intervals are for photos like COCO's. For yours: wlu calibrate {DETR} LABELS")

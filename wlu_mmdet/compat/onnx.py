@@ -1,5 +1,6 @@
 """Tracing and ONNX Runtime, in the same way on every supported torch."""
 
+import importlib.util
 import inspect
 import io
 import warnings
@@ -10,6 +11,11 @@ import torch
 from torch import Tensor, nn
 
 OPSET = 17
+
+
+def has_onnx() -> bool:
+    """Whether both optional packages are installed."""
+    return all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
 
 
 def traced(module: nn.Module, inputs: tuple[Tensor, ...], **options: Any) -> bytes:

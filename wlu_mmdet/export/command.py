@@ -1,7 +1,6 @@
 """The steps of ``wlu export``, in order."""
 
 import copy
-import importlib.util
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..compat.onnx import traced
+from ..compat.onnx import has_onnx, traced
 from ..files import replacing, require_free
 from ..predictor import Predictor
 from ..settings.pipelines import resizing_steps
@@ -23,7 +22,7 @@ FORMAT_VERSION = 2
 def export(predictor: Predictor, out: Path, overwrite: bool = False) -> int:
     """Write the graph if it agrees with PyTorch, and return how many detections were compared."""
     require_free(out, overwrite=overwrite)
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+    if not has_onnx():
         raise RuntimeError("Export needs two more packages. Run: pip install onnx onnxruntime")
     import onnx
 

@@ -1,7 +1,6 @@
 """Faster ways to run a trained network, for prediction only."""
 
 import contextlib
-import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from ..compat.onnx import open_session, traced
+from ..compat.onnx import has_onnx, open_session, traced
 
 ENGINES = ("auto", "torch", "bfloat16")
 LONG_JOB = 100  # images
@@ -22,10 +21,9 @@ def use_engine(detector: Any, engine: str) -> None:
     """Replace the calls that take nearly all of a detector's time, on this instance alone."""
     if engine not in ENGINES:
         raise ValueError(f"The engine is one of {', '.join(ENGINES)}, not {engine!r}.")
-    has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
     if engine == "bfloat16":  # not the head, whose outputs need more than 8 bits
         detector.extract_feat = partial(_in_bfloat16, detector.extract_feat)
-    elif engine == "auto" and has_onnx and detector.data_preprocessor.device.type == "cpu":
+    elif engine == "auto" and has_onnx() and detector.data_preprocessor.device.type == "cpu":
         detector.extract_feat = InOnnxRuntime(detector, detector.extract_feat)
         if detector.head_decoder:
             head = detector.bbox_head
@@ -61,7 +59,8 @@ class InOnnxRuntime:
     """
 
     def __init__(self, owner: nn.Module, method: Callable) -> None:
-        self.owner, self.method, self.patience = owner, method, float(_PATIENCE)
+        self.owner, self.method = owner, method
+        self.patience, self.gave_up = _PATIENCE, False
         self.session: Any = None
         self.seen: set[tuple] = set()
         self.checked: dict[tuple, Any] = {}  # from the inputs' shapes to the outputs' nesting
@@ -71,7 +70,8 @@ class InOnnxRuntime:
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         inputs, nesting = tree_flatten(args)
-        if options or torch.jit.is_tracing() or not all(map(torch.is_tensor, inputs)):
+        plain = not options and all(map(torch.is_tensor, inputs))
+        if self.gave_up or not plain or torch.jit.is_tracing():
             return self.method(*args, **options)
         if (shapes := tuple(each.shape for each in inputs)) in self.checked:
             return tree_unflatten(self._run(inputs), self.checked[shapes])
@@ -80,13 +80,16 @@ class InOnnxRuntime:
             self.seen.add(shapes)
             self.patience -= len(inputs[0])
             return outputs
-        expected, self.patience = tree_flatten(outputs), float("inf")
-        with contextlib.suppress(Exception), warnings.catch_warnings():  # they share no base class
-            warnings.simplefilter("ignore")
-            self.session = self.session or self._trace(inputs, nesting)
-            for actual, wanted in zip(self._run(inputs), expected[0], strict=True):
+        expected, structure = tree_flatten(outputs)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.session = self.session or self._trace(inputs, nesting)
+            for actual, wanted in zip(self._run(inputs), expected, strict=True):
                 torch.testing.assert_close(actual, wanted, rtol=0, atol=1e-4 * _largest(wanted))
-            self.checked[shapes], self.patience = expected[1], 0
+            self.checked[shapes] = structure
+        except Exception:  # the tracer's and the runtime's errors share no other base class
+            self.gave_up, self.session = True, None
         return outputs
 
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """From an image to detections, through the public APIs."""
 
-import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 from mmdet.apis import inference_detector
 from mmengine.config import Config
 
-from ...compat.onnx import open_session
+from ...compat.onnx import has_onnx, open_session
 from ...export import export
 from ...export.runtime import detect
 from ...models.engines import ENGINES
@@ -44,7 +43,7 @@ def _each(detector: Callable, images: Sequence[np.ndarray]) -> list:
 def in_onnx_runtime(predictor: Predictor, images: Sequence[np.ndarray]) -> Iterator[Comparison]:
     """The exported model, which here runs on the CPU."""
     on_cpu = predictor.model.data_preprocessor.device.type == "cpu"
-    if on_cpu and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+    if on_cpu and has_onnx():
         with tempfile.TemporaryDirectory() as folder:
             export(predictor, file := Path(folder, "model.onnx"))
             session = open_session(file, torch.get_num_threads())

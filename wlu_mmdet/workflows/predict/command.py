@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from ...data.images import read_image
 from ...files import replacing
+from ...models.engines import LONG_JOB, engine_for
 from ...predictor import Predictor
 from ...report.drawing import draw_detections, grid
 from .formats import FORMATS
@@ -51,10 +52,12 @@ def predict(
     overwrite: bool = False,
     format: str = "json",
     pictures: bool = True,
+    choose_engine: bool = False,
 ) -> dict[str, Any]:
     """Write ``predictions.json`` and ``pictures/`` into ``out``, and return the former.
 
-    Another of ``FORMATS`` is written as well.
+    Another of ``FORMATS`` is written as well. With ``choose_engine``, a long job gets a faster
+    engine than the predictor's plain one.
 
     A file that cannot be done is listed under ``failed``, and the others are done. After an
     interruption, what was done is kept, and the same call does the rest.
@@ -81,9 +84,11 @@ def predict(
     job = _Job(predictor, results, names if pictures else {}, score_thr, candidates)
     try:
         pending = results.pending()
-        job.stills([path for path in pending if not is_video(path)])
-        for path in filter(is_video, pending):
-            job.film(path)
+        length = sum(LONG_JOB if is_video(path) else 1 for path in pending)
+        with engine_for(predictor.model, length) if choose_engine else nullcontext():
+            job.stills([path for path in pending if not is_video(path)])
+            for path in filter(is_video, pending):
+                job.film(path)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("What is done is kept. The same command does the rest.") from None
     finally:

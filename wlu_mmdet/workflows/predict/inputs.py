@@ -11,7 +11,6 @@ import numpy as np
 
 from ...data.formats.reading import files_in
 from ...data.images import IMAGE_SUFFIXES
-from ...models.engines import LONG_JOB
 from .results import OUTPUTS, written_files
 
 VIDEO_SUFFIXES = {
@@ -55,12 +54,6 @@ def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
     if not relative:
         raise ValueError(f"There are no images or videos in {', '.join(map(str, paths))}.")
     return dict(zip(relative, distinct_stems(list(relative.values())), strict=True)), others
-
-
-def is_long_job(paths: Sequence[Path]) -> bool:
-    """Whether a faster engine will make up for the seconds that it takes to start."""
-    names, _ = find_inputs(paths)
-    return len(names) >= LONG_JOB or any(map(is_video, names))
 
 
 def distinct_stems(files: Sequence[Path]) -> list[str]:
