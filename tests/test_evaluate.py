@@ -63,11 +63,22 @@ def test_a_drifted_group_is_flagged_and_the_printed_command_mends_it(
     main(shlex.split(results["mend"])[1:])
     again = evaluate(tmp_path / "out" / "calibrated" / "model.pth", labels, tmp_path, out="again")
     assert again["intervals"]["groups"][0]["value"] == pytest.approx(0.9, abs=0.025)
+    assert (results["calibrated_on"], again["calibrated_on"]) == (0, 200)
+    assert "calibration set has 200 of these images" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="--overwrite"):
         evaluate(demo_dir / "model.pth", labels, tmp_path)
     with pytest.raises(SystemExit, match="are training images too"):  # which it still knows
         model = tmp_path / "out" / "calibrated" / "model.pth"
         main(["calibrate", str(model), f"{demo_dir}/scenes/train.json", "--out", f"{tmp_path}/no"])
+
+
+def test_copies_of_calibration_images_are_counted(demo_dir, tmp_path):
+    shutil.copytree(demo_dir / "scenes" / "calib", tmp_path / "calib")
+    labels = json.loads((demo_dir / "scenes" / "calib.json").read_text())
+    labels["images"] = labels["images"][:8]
+    labels["annotations"] = [each for each in labels["annotations"] if each["image_id"] <= 8]
+    results = evaluate(demo_dir / "model.pth", labels, tmp_path)
+    assert (results["trained_on"], results["calibrated_on"]) == (0, 8)
 
 
 def test_wrong_labels_head_the_list(labels, demo_dir, tmp_path):

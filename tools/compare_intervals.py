@@ -18,7 +18,7 @@ from tqdm import trange
 from wlu_mmdet.calibration.features import features_of
 from wlu_mmdet.calibration.fit import Examples, fit_calibration, fit_ranker
 from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.evaluation.coverage import interval_quality, probability_quality
+from wlu_mmdet.evaluation.coverage import contains, interval_quality, probability_quality
 from wlu_mmdet.evaluation.errors import edge_sizes
 from wlu_mmdet.evaluation.matching import Columns, match
 from wlu_mmdet.fitting.calibrate import MAX_IMAGES, unseen_images
@@ -68,8 +68,7 @@ def other_probabilities(fit: Examples, test: Examples) -> dict[str, np.ndarray]:
 def worst_class_edge(detections: Columns, test: Outputs, fit: Examples) -> tuple[int, float, float]:
     """Of the classes with 200 calibration boxes: their number, and the range over their edges."""
     own, objects = match(detections, test.objects, [0.5]).pairs()
-    truth, (low, high) = objects["bboxes"].clip(0, own["limits"]), own["edge_intervals"].T
-    inside = (truth >= low.T - 1e-4) & (truth <= high.T + 1e-4)
+    inside = contains(own["edge_intervals"], objects["bboxes"].clip(0, own["limits"]))
     common = np.flatnonzero(np.bincount(fit.detections.labels[fit.hits[:, 0]]) >= 200)
     shares = [inside[own["labels"] == label].mean(axis=0) for label in common] or [np.nan]
     return len(common), 100 * np.min(shares), 100 * np.max(shares)

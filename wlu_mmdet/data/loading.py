@@ -53,28 +53,33 @@ def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
         raise FileNotFoundError(f"{error}. {hint}") from error
 
 
-def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
-    """List those of ``images`` that the config trains on, in this folder or copied to another."""
+def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) -> list[Path]:
+    """List those of ``images`` that ``datasets`` have too, in this folder or copied to another."""
 
-    def paths(dataset: BaseDataset) -> list[Path]:
-        return [Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset))]
+    def paths(dataset: BaseDataset) -> Iterator[Path]:
+        files = (Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset)))
+        return filter(Path.is_file, files)
 
-    trained_on = defaultdict(list)  # by name, so that few files are ever compared
-    loader = cfg.get("train_dataloader")
-    for settings in leaves(loader) if loader else cfg.get("trained_on", []):
+    known = defaultdict(list)  # by name, so that few files are ever compared
+    for settings in datasets:
         try:
-            dataset = _built(cfg, "train", settings)
-        except (OSError, ValueError):  # calibrating needs no training data
-            source = settings.get("ann_file", "A training set")
+            dataset = _built(cfg, "train", ConfigDict(settings))
+        except (OSError, ValueError):  # a model is often used far from its data
+            source = settings.get("ann_file", "A dataset")
             print(f"{source} cannot be read, so the model may know these images.", file=sys.stderr)
             continue
-        for path in filter(Path.is_file, paths(dataset)):
-            trained_on[path.resolve().name].append(path)
+        for path in paths(dataset):
+            known[path.resolve().name].append(path)
     return [
         path
-        for path in filter(Path.is_file, paths(images))
-        if any(filecmp.cmp(path, other, shallow=False) for other in trained_on[path.resolve().name])
+        for path in paths(images)
+        if any(filecmp.cmp(path, other, shallow=False) for other in known[path.resolve().name])
     ]
+
+
+def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
+    loader = cfg.get("train_dataloader")
+    return shared_images(cfg, images, leaves(loader) if loader else cfg.get("trained_on", []))
 
 
 def require_unseen(cfg: Config, images: BaseDataset) -> None:

@@ -12,6 +12,11 @@ from .matching import AREAS, Matches
 SCORE_BANDS = dict(low=(0, 0.3), middle=(0.3, 0.7), high=(0.7, np.inf))
 
 
+def contains(intervals: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Test (..., 2) intervals, allowing for the float32 rounding of one that ends on the border."""
+    return (intervals[..., 0] - 1e-4 <= values) & (values <= intervals[..., 1] + 1e-4)
+
+
 def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[str, Any]:
     """Measure the intervals of the true positives at the first threshold.
 
@@ -45,7 +50,7 @@ def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[s
         low, high = intervals[..., 0], intervals[..., 1]
         missed_by = (low - truth).clip(min=0) + (truth - high).clip(min=0)
         score = high - low + 2 / (1 - coverage.level) * missed_by
-        inside = missed_by <= 1e-4  # float32 rounds an interval that ends on the border
+        inside = contains(intervals, truth)
         return dict(
             coverage={name: held(inside[rows]) for name, rows in groups.items() if rows.any()},
             width=float((high - low).mean()),
@@ -81,10 +86,9 @@ def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[s
     counts = {name: int(rows.sum()) for name, rows in groups.items()}
     quality = dict(vars(coverage), boxes=counts, methods=methods)
     if "size_intervals" in detections:
-        low, high = detections["size_intervals"].transpose(2, 0, 1)
-        sizes = edge_sizes(truth)[:, :2]
-        inside = (low - 1e-4 <= sizes) & (sizes <= high + 1e-4)
-        quality["sizes"] = dict(coverage=held(inside), width=float((high - low).mean()))
+        intervals = detections["size_intervals"]
+        inside = contains(intervals, edge_sizes(truth)[:, :2])
+        quality["sizes"] = dict(coverage=held(inside), width=float(np.diff(intervals).mean()))
         quality["probabilities"] = probability_quality(matches)
     return quality
 

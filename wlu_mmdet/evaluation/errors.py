@@ -3,9 +3,10 @@
 import numpy as np
 from scipy.stats import spearmanr
 
+from ..calibration.features import MEASURES
 from .matching import Matches
 
-EDGES = ("x1", "y1", "x2", "y2")
+EDGES = MEASURES[:4]
 
 
 def positives_at_score(matches: Matches, score: float) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.stats import norm
 
 from ..calibration.features import MEASURES
+from .coverage import contains
 from .errors import edge_sizes
 from .matching import Columns, Matches, rows_of
 
@@ -76,7 +77,7 @@ def coverage_by_group(
     if "size_intervals" in detections:
         truth = np.hstack([truth, edge_sizes(truth)[:, :2]])
         intervals = np.hstack([intervals, detections["size_intervals"]])
-    inside = (intervals[..., 0] - 1e-4 <= truth) & (truth <= intervals[..., 1] + 1e-4)
+    inside = contains(intervals, truth)
     held: Any = inside[:, :4].all(axis=1) if coverage["joint"] else inside[:, :4].mean(axis=1)
     groups = _groups(detections, classes, own)
     parts = {key: (held, mask) for key, mask in groups.items()}

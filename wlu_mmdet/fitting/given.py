@@ -31,7 +31,8 @@ def config_for(
     stored = read_checkpoint(checkpoint)
     cfg = load_config(config) if config else stored_config(stored)
     if not config:
-        cfg.update(default_scope="mmdet", trained_on=stored_datasets(stored))
+        trained_on = stored_datasets(stored, "train_dataloader", "trained_on")
+        cfg.update(default_scope="mmdet", trained_on=trained_on)
     if not (classes := stored_classes(stored) or configured_classes(cfg)):
         raise ValueError(f"{checkpoint} names no classes. Give a --config with metainfo.classes.")
     splits, notes = find_splits(labels, images=images)

@@ -26,6 +26,11 @@ def verdict(results: Mapping[str, Any]) -> list[str]:
             f"The model trained on {results['trained_on']:,} of these images. Its figures are too "
             "good there, and it has learnt some of their wrong labels."
         )
+    if results["calibrated_on"]:
+        lines.append(
+            f"The model's calibration set has {results['calibrated_on']:,} of these images. Its "
+            "intervals and probabilities hold there by construction, so judge them on others."
+        )
     failed = False
     for name, spec in (("intervals", ".1%"), ("probabilities", "+.1%")):
         if groups := (results[name] or {}).get("groups"):

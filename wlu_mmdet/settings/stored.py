@@ -45,18 +45,20 @@ def stored_config(checkpoint: dict) -> Config:
     return Config(dict(model=cfg.model, test_dataloader=dict(dataset=dict(pipeline=steps))))
 
 
-def stored_datasets(checkpoint: dict) -> list[dict]:
-    """Return the local, plain datasets that a checkpoint's config trains on."""
+def stored_datasets(checkpoint: dict, *keys: str) -> list[dict]:
+    """Return the local, plain datasets under the first of ``keys`` in a checkpoint's config.
+
+    A key holds a dataloader, or a list of datasets.
+    """
     try:
-        values = parse_config(checkpoint["meta"]["cfg"], ("train_dataloader", "trained_on"))
+        values = Config(parse_config(checkpoint["meta"]["cfg"], keys))
     except (KeyError, ValueError):
         return []
-    loader = Config(values).get("train_dataloader")
-    datasets = [each.to_dict() for each in leaves(loader)] if loader else values.get("trained_on")
-    kept = [{k: v for k, v in each.items() if k in _DATASET_KEYS} for each in datasets or ()]
-    return [
-        each for each in kept if _short(each.get("type")) in _DATASETS and "://" not in str(each)
-    ]
+    found = next(filter(None, map(values.get, keys)), [])
+    datasets = [each.to_dict() for each in (found if isinstance(found, list) else leaves(found))]
+    kept = [{k: v for k, v in each.items() if k in _DATASET_KEYS} for each in datasets]
+    local = [each for each in kept if "://" not in str(each)]
+    return [each for each in local if _short(each.get("type", "WLUDataset")) in _DATASETS]
 
 
 def _needed(value: Any) -> Any:

@@ -12,7 +12,8 @@ import numpy as np
 from mmengine.config import Config
 
 from ..data.images import read_image
-from ..data.loading import labelled_images, training_images_among
+from ..data.loading import labelled_images, shared_images, training_images_among
+from ..evaluation.errors import EDGES
 from ..evaluation.groups import coverage_by_group, probabilities_by_group
 from ..evaluation.matching import Matches, match
 from ..evaluation.precision import (
@@ -27,14 +28,14 @@ from ..files import require_free, write_csv, write_text
 from ..fitting.outputs import run_model
 from ..models.engines import use_engine
 from ..models.folding import fold_batch_norm
-from ..models.storage import load_detector
+from ..models.storage import build_detector, read_checkpoint
 from ..report.drawing import draw_suspect
 from ..report.evaluation import html_page
+from ..settings.stored import stored_datasets
 
 FORMAT_VERSION = 1
 FILES = ("results.json", "suspects.csv", "report.html")
 _RESAMPLES, _CROPS = 200, 24
-_EDGES = ("x1", "y1", "x2", "y2")
 
 
 def evaluate(
@@ -56,8 +57,10 @@ def evaluate(
     images = labelled_images(cfg, "test")
     paths = [Path(images.get_data_info(row)["img_path"]) for row in range(len(images))]
     own = _own_groups(paths, group_by) if group_by else None
-    classes, model = images.metainfo["classes"], load_detector(cfg, checkpoint)
+    classes, stored = images.metainfo["classes"], read_checkpoint(checkpoint)
+    model = build_detector(cfg, stored, None)
     steps = model.wlu_plan().steps
+    fitted_on = stored_datasets(stored, "calib_dataloader", "val_dataloader")
     fold_batch_norm(model)
     if bfloat16:
         use_engine(model, "bfloat16")
@@ -74,6 +77,7 @@ def evaluate(
         labels=str(images.ann_file),
         images=len(images),
         trained_on=len(training_images_among(cfg, images)),
+        calibrated_on=len(shared_images(cfg, images, fitted_on)) if steps.calibration else 0,
         **_accuracy(matches, classes, own, weights),
         intervals=None,
         probabilities=None,
@@ -171,5 +175,5 @@ def _listed(suspect: Suspect, paths: Sequence[Path], classes: Sequence[str]) -> 
     for prefix, label, box in (("", *suspect[3:5]), ("suggested_", *suspect[5:])):
         row[f"{prefix}class"] = None if label is None else classes[label]
         edges = [round(value, 1) for value in box] if box else [None] * 4
-        row |= {prefix + name: value for name, value in zip(_EDGES, edges, strict=True)}
+        row |= {prefix + name: value for name, value in zip(EDGES, edges, strict=True)}
     return row
