@@ -145,22 +145,23 @@ def test_in_a_process_that_has_built_nothing_yet(verb, demo_dir, scenes, tmp_pat
     assert "5 images" in output
 
 
-def test_chance_alone_is_seldom_flagged():
-    """Forty classes that all hold, with edges that are missed together in an image."""
-    rng, alarms = np.random.default_rng(0), 0
-    images, labels = np.arange(300).repeat(8), rng.integers(40, size=2400)
-    boxes = np.tile(100.0 * np.arange(8), 300)[:, None] + [0, 0, 50, 50]
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize(("count", "classes", "draws"), [(300, 40, 20), (5, 1, 150)])
+def test_chance_alone_is_seldom_flagged(count, classes, draws, joint):
+    """Intervals that hold in every class, with edges that are missed together in an image."""
+    rng, alarms, rows = np.random.default_rng(0), 0, 8 * count
+    images, labels = np.arange(count).repeat(8), rng.integers(classes, size=rows)
+    boxes = np.tile(100.0 * np.arange(8), count)[:, None] + [0, 0, 50, 50]
     objects = dict(images=images, bboxes=boxes, labels=labels, crowd=labels < 0, areas=labels + 1)
-    for _ in range(20):
-        missed = rng.random((2400, 4)) < rng.beta(1, 9, 300)[images, None]
-        detections = dict(objects, scores=rng.random(2400), limits=np.full((2400, 4), 999))
+    names, coverage = list(map(str, range(classes))), dict(level=0.9, joint=joint)
+    for _ in range(draws):
+        missed = rng.random((rows, 1 if joint else 4)) < rng.beta(1, 9, count)[images, None]
+        detections = dict(objects, scores=rng.random(rows), limits=np.full((rows, 4), 999))
         detections["edge_intervals"] = (boxes + 5 * missed)[..., None] + [-1, 1]
-        matches, classes = match(detections, objects, [0.5]), list(map(str, range(40)))
-        rows = coverage_by_group(
-            matches, dict(level=0.9, joint=False), classes, None, resamples(300)
-        )
-        alarms += any(row["flagged"] for row in rows)
-    assert alarms <= 2
+        matches = match(detections, objects, [0.5])
+        groups = coverage_by_group(matches, coverage, names, None, resamples(count)[:201])
+        alarms += any(group["flagged"] for group in groups)
+    assert alarms <= draws / 20
 
 
 def test_precision_and_recall_by_hand():

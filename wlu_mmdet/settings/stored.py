@@ -54,7 +54,7 @@ def stored_datasets(checkpoint: dict, *keys: str) -> list[dict]:
         values = Config(parse_config(checkpoint["meta"]["cfg"], keys))
     except (KeyError, ValueError):
         return []
-    found = next(filter(None, map(values.get, keys)), [])
+    found: Any = next(filter(None, map(values.get, keys)), [])
     datasets = [each.to_dict() for each in (found if isinstance(found, list) else leaves(found))]
     kept = [{k: v for k, v in each.items() if k in _DATASET_KEYS} for each in datasets]
     local = [each for each in kept if "://" not in str(each)]
