@@ -14,4 +14,4 @@ test_dataloader = dict(dataset=dict(**dataset, ann_file="test.json"))
 val_evaluator = dict(ann_file=os.path.join(data_root, "val.json"))
 test_evaluator = dict(ann_file=os.path.join(data_root, "test.json"))
 
-train_cfg = dict(max_iters=800)
+train_cfg = dict(max_iters=2000)

@@ -16,4 +16,4 @@ test_dataloader = val_dataloader
 val_evaluator = dict(ann_file=os.path.join(data_root, "test.json"))
 test_evaluator = val_evaluator
 
-train_cfg = dict(max_iters=1200)
+train_cfg = dict(max_iters=3600)
