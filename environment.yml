@@ -12,6 +12,7 @@ dependencies:
   - mmengine
   - openmim
   - pip
+  - psutil
   - pytest
   - pytest-xdist
   - python-build

@@ -28,6 +28,7 @@ model = dict(
 )
 
 # Stock augmentation, but into a square of the largest size: each batch is resized as a whole.
+# WLUDataset runs these steps in one pass.
 train_pipeline = [
     *_base_.train_pipeline[:4],  # load the image and its boxes, expand, crop
     dict(type="Resize", scale=(608, 608), keep_ratio=True),
@@ -41,7 +42,8 @@ total_batch = dict(size=64, per_pass=8)
 train_dataloader = dict(
     batch_size=None,
     sampler=dict(type="InfiniteSampler"),
-    batch_sampler=None,
+    batch_sampler=dict(type="WLUBatchSampler"),
+    collate_fn=dict(type="wlu_collate"),
     dataset=dict(type="WLUDataset", pipeline=train_pipeline),
 )
 val_dataloader = dict(dataset=dict(type="WLUDataset"))
@@ -51,7 +53,7 @@ test_evaluator = val_evaluator
 
 tta_model = dict(type="WLUTTAModel", tta_cfg=dict(nms=dict(type="MNMS"), max_per_img=100))
 
-train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=500_200, val_interval=10_000)
+train_cfg = dict(_delete_=True, type="WLUTrainLoop", max_iters=500_200, val_interval=10_000)
 optim_wrapper = dict(optimizer=dict(type="SGD", lr=0.002, momentum=0.9, weight_decay=0.00048))
 param_scheduler = [
     _base_.param_scheduler[0],  # the stock warm-up, on which the paper is silent

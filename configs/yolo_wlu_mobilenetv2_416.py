@@ -17,7 +17,9 @@ model = dict(
     ),
 )
 
-train_dataloader = dict(dataset=dict(dataset=dict(type="WLUDataset")))
+train_dataloader = dict(
+    collate_fn=dict(type="wlu_collate"), dataset=dict(dataset=dict(type="WLUDataset"))
+)
 val_dataloader = dict(dataset=dict(type="WLUDataset"))
 test_dataloader = val_dataloader
 val_evaluator = dict(type="WLUCocoMetric")

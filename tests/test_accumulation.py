@@ -4,10 +4,13 @@ import socket
 
 import pytest
 import torch
-from helpers import ROOT, load_config, recorded_training, run, scene_options
+from helpers import ROOT, Recorder, load_config, recorded_training, run, scene_options
+from mmdet.models import ResNet
+from mmengine.runner import Runner
 
 from wlu_mmdet import WLURunner
 from wlu_mmdet.compat.checkpoints import load_file
+from wlu_mmdet.compat.mmcv_ops import to_channels_last
 from wlu_mmdet.settings.files import copy_config
 from wlu_mmdet.settings.text import config_text
 
@@ -51,6 +54,38 @@ def test_a_step_has_64_images_one_size_and_one_clipping(cfg):
 def test_the_users_own_batch_is_respected(options, images, cfg):
     cfg.merge_from_dict({**options, "train_cfg.max_iters": 1})
     assert len(recorded_training(cfg)[1].images) == images
+
+
+@pytest.mark.parametrize(
+    ("loop", "images"), [(None, 64), (dict(type="IterBasedTrainLoop", max_iters=1), 8)]
+)
+def test_mmengines_own_runner_trains_the_papers_config(loop, images, cfg):
+    cfg.train_cfg = loop or dict(cfg.train_cfg, max_iters=1)
+    cfg.train_dataloader.persistent_workers = False
+    runner, recorder = Runner.from_cfg(cfg), Recorder()
+    runner.register_hook(recorder)
+    runner.train()
+    assert len(recorder.images) == images
+
+
+def test_a_config_of_release_0_2_0_still_takes_64_images(cfg):
+    cfg.train_cfg = dict(type="IterBasedTrainLoop", max_iters=1)
+    cfg.train_dataloader.update(batch_sampler=None, collate_fn=dict(type="pseudo_collate"))
+    assert len(recorded_training(cfg)[1].images) == 64
+
+
+def test_a_stage_without_a_dataloader_is_left_out(cfg):
+    cfg.train_dataloader = None
+    assert WLURunner.from_cfg(cfg).train_loop is None
+
+
+@pytest.mark.parametrize(("channels", "converted"), [(6, False), (12, False), (16, True)])
+def test_a_narrow_resnet_is_not_stored_channels_last(channels, converted):
+    model = ResNet(18, stem_channels=channels, base_channels=channels)
+    to_channels_last(model)
+    assert model.conv1.weight.is_contiguous(memory_format=torch.channels_last) == converted
+    model(torch.rand(4, 3, 320, 320))[-1].sum().backward()
+    assert model.conv1.weight.grad.isfinite().all()
 
 
 def test_resuming_goes_on_with_the_same_images(cfg, tmp_path):

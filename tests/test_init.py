@@ -131,6 +131,7 @@ def test_a_checkpoint_is_fine_tuned_for_the_minutes_given(demo_dir, scenes, tmp_
     report = init(scenes, tmp_path / "my.py", device="cpu", start=start, minutes=2)
     cfg = copy_config(load_config(tmp_path / "my.py", {"work_dir": str(tmp_path)}))
     assert cfg.train_cfg.max_iters == 239  # and validating takes one step's time
+    assert cfg.train_cfg.val_interval == 120  # so the last two steps are not both validated
     assert "about 2.0 minutes" in report
 
     cfg.train_cfg.max_iters, cfg.optim_wrapper.optimizer.lr = 1, 0

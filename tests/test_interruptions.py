@@ -1,5 +1,10 @@
 """A run that dies at any moment leaves a checkpoint to resume from."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
 from helpers import load_config, scene_options
@@ -8,7 +13,10 @@ from mmengine.hooks import Hook
 
 from wlu_mmdet import WLURunner
 from wlu_mmdet.cli import main
+from wlu_mmdet.compat.checkpoints import load_file
+from wlu_mmdet.files import write_text
 from wlu_mmdet.settings.files import copy_config
+from wlu_mmdet.training.checkpoints import latest_checkpoint
 from wlu_mmdet.workflows import demo
 
 
@@ -85,6 +93,91 @@ def test_a_second_run_does_not_replace_the_first(cfg, tmp_path):
     cfg.overwrite = True
     WLURunner.from_cfg(cfg).train()
     assert (tmp_path / "epoch_1.pth").read_bytes() != first
+
+
+class Dies(Hook):
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def before_train_iter(self, runner, **_):
+        if runner.epoch == self.epoch:
+            raise KeyboardInterrupt
+
+
+def train_until(epoch, cfg):
+    runner = WLURunner.from_cfg(cfg)
+    runner.register_hook(Dies(epoch))
+    with pytest.raises(KeyboardInterrupt):
+        runner.train()
+
+
+@pytest.mark.parametrize("pointer", ["iter_10.pth", "iter_5.pth", ""])
+def test_a_copied_folder_resumes_from_its_own_highest_step(pointer, tmp_path):
+    (tmp_path / "run").mkdir()
+    for name in ("iter_10.pth", "iter_5.pth", "best_mAP_iter_15.pth"):
+        (tmp_path / "run" / name).touch()
+    (tmp_path / "run" / "last_checkpoint").write_text(pointer and str(tmp_path / "run" / pointer))
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    os.utime(copy / "iter_10.pth", (0, 0))
+    assert latest_checkpoint(copy) == str(copy / "iter_10.pth")
+
+
+def test_epochs_and_iterations_are_compared_by_their_steps(tmp_path):
+    torch.save(dict(meta=dict(iter=50)), tmp_path / "iter_50.pth")
+    torch.save(dict(meta=dict(iter=80)), tmp_path / "epoch_2.pth")
+    assert latest_checkpoint(tmp_path) == str(tmp_path / "epoch_2.pth")
+
+
+@pytest.mark.parametrize("saved", [0, 1])
+def test_a_run_that_replaced_another_never_resumes_it(saved, cfg, tmp_path):
+    WLURunner.from_cfg(cfg).train()
+    old = (tmp_path / "epoch_3.pth").read_bytes()
+    cfg.overwrite, cfg.load_from = True, str(tmp_path / "epoch_3.pth")
+    train_until(saved, cfg)
+    cfg.load_from = None
+    assert resumed_epoch(cfg) == saved
+    assert (tmp_path / "replaced" / "epoch_3.pth").read_bytes() == old
+
+
+def test_a_run_that_went_back_resumes_from_its_own_checkpoint(cfg, tmp_path):
+    cfg.default_hooks.checkpoint.max_keep_ckpts = -1
+    WLURunner.from_cfg(cfg).train()
+    cfg.resume, cfg.load_from = True, str(tmp_path / "epoch_1.pth")
+    train_until(2, cfg)
+    cfg.load_from = None
+    assert resumed_epoch(cfg) == 2
+
+
+@pytest.mark.parametrize(("overflows", "survives"), [({1, 3, 4}, True), (range(2, 99), False)])
+def test_mixed_precision_skips_a_bad_step_unless_it_persists(overflows, survives, cfg, tmp_path):
+    cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
+    cfg.train_dataloader.batch_size, cfg.train_cfg.max_epochs = 1, 1
+    runner = WLURunner.from_cfg(cfg)
+    runner.model.backbone.register_forward_pre_hook(
+        lambda _, inputs: inputs[0] * (torch.inf if runner.iter in overflows else 1)
+    )
+    if survives:
+        runner.train()
+        state = load_file(tmp_path / "epoch_1.pth")["state_dict"]
+        assert all(value.isfinite().all() for value in state.values())
+    else:
+        with pytest.raises(FloatingPointError, match="loss stopped being finite at iteration 3"):
+            runner.train()
+        assert runner.iter == 11
+
+
+@pytest.mark.parametrize("job", ["training", "another write"])
+def test_the_scratch_file_of_a_killed_process_is_removed(job, cfg, tmp_path):
+    ended = subprocess.Popen([sys.executable, "-c", ""])
+    ended.wait()
+    names = [f".partial-{ended.pid}.pth", f".partial-{os.getppid()}.pth", ".partial-notes.txt"]
+    for name in names:
+        (tmp_path / name).touch()
+    if job == "training":
+        train_until(0, cfg)
+    else:
+        write_text(tmp_path / "results.json", "{}")
+    assert {file.name for file in tmp_path.glob(".partial-*")} == set(names[1:])
 
 
 def test_a_runs_dumped_config_keeps_class_names_as_text(cfg, tmp_path):

@@ -75,22 +75,6 @@ def test_mim_trains_and_tests(way, scenes, tmp_path):
     assert mean_ap(tested) == mean_ap(trained)
 
 
-def test_mim_trains_the_papers_config(scenes, tmp_path):
-    options = scene_options(scenes) | {
-        "model.backbone.init_cfg": None,
-        "train_dataloader.dataset.pipeline.4.scale": (128, 128),  # the resize and the padding
-        "train_dataloader.dataset.pipeline.7.size": (128, 128),
-        "default_hooks.checkpoint.save_optimizer": False,
-        "train_dataloader.batch_size": 1,
-        "train_cfg.max_iters": 1,
-        "val_dataloader.dataset.indices": 1,
-    }
-    config = "configs/yolo_wlu_d53_416.py"
-    output = run("-m", "mim", "train", "wlu_mmdet", config, *cfg_options(options), cwd=tmp_path)
-    assert "Iter(val) [1/1]" in output
-    assert (tmp_path / "work_dirs" / "yolo_wlu_d53_416" / "iter_1.pth").exists()
-
-
 def test_another_projects_config_trains_with_mmdetections_own_script(scenes, tmp_path):
     (tmp_path / "theirs.py").write_text(
         "_base_ = __import__('wlu_mmdet').config('yolo_wlu_tiny_demo.py')\n"

@@ -7,7 +7,8 @@ The wheel is built once per torch, Python and set of GPUs, and kept under
 ``$WLU_CACHE`` (default ``~/.cache/wlu_mmdet``). pip's own cache cannot do this
 job, because it ignores which torch a wheel was compiled against.
 
-CUDA ops are built where torch sees a GPU and nvcc is installed, or with ``FORCE_CUDA=1``.
+CUDA ops are built where torch sees a GPU and an nvcc of the same major CUDA version is installed,
+or with ``FORCE_CUDA=1``.
 """
 
 # This script mends broken installs, so it imports neither mmcv nor wlu_mmdet.
@@ -17,6 +18,7 @@ import importlib.util
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -41,6 +43,12 @@ SETUPTOOLS = "setuptools<80"
 BUILD_TOOLS = ("wheel", "ninja", "psutil")
 FLAGS = ("-O2", "-g0", "-DNDEBUG")  # debug symbols cost a third of the compile time
 NVCC = "nvcc.exe" if sys.platform == "win32" else "nvcc"
+# By nvcc's major version: the newest torch that is built for it and that the plugin supports.
+TORCH_FOR_CUDA = {
+    "11": "torch==2.7.1 --index-url https://download.pytorch.org/whl/cu118",
+    "12": "torch==2.13.0 --index-url https://download.pytorch.org/whl/cu126",
+    "13": "torch==2.13.0 --index-url https://download.pytorch.org/whl/cu130",
+}
 PIP = (sys.executable, "-m", "pip")
 
 
@@ -48,21 +56,44 @@ def pip(*args: str | Path) -> None:
     subprocess.run([*PIP, *args], check=True)
 
 
+def nvcc_version() -> str | None:
+    """Return the CUDA compiler's release, such as "12.4", or None if there is no compiler."""
+    nvcc = Path(CUDA_HOME or "", "bin", NVCC)
+    if not nvcc.is_file():
+        return None
+    printed = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    release = re.search(r"release (\d+\.\d+)", printed)
+    return release[1] if release else None
+
+
+def compiler_problem() -> str | None:
+    """Say why mmcv's CUDA ops cannot be compiled, and what would mend that."""
+    nvcc, cuda = nvcc_version(), torch.version.cuda
+    major = nvcc and nvcc.partition(".")[0]
+    if cuda and major == cuda.partition(".")[0]:  # torch accepts any minor version
+        return None
+    found = f"torch {torch.__version__} is built {f'for CUDA {cuda}' if cuda else 'without CUDA'}"
+    if not nvcc:
+        return f"{found}, and there is no nvcc (CUDA_HOME={CUDA_HOME}). Install the CUDA toolkit."
+    problem = f"{found}, but nvcc is of CUDA {nvcc}. Install the toolkit that fits torch"
+    if major in TORCH_FOR_CUDA:
+        problem += f', or remove .venv and run: make install TORCH="{TORCH_FOR_CUDA[major]}"'
+    return problem
+
+
 def build_target() -> str:
     """Name the devices that mmcv's build will compile for."""
     forced = os.getenv("FORCE_CUDA") == "1"
     if not torch.cuda.is_available() and not forced:
+        if shutil.which("nvidia-smi"):
+            print(f"torch {torch.__version__} can use no GPU here, so mmcv is built for the CPU.")
         return "cpu"
-    if torch.version.cuda is None or not Path(CUDA_HOME or "", "bin", NVCC).is_file():
-        missing = (
-            "mmcv's CUDA ops need a CUDA build of torch and the matching nvcc. "
-            f"Found torch {torch.__version__} and CUDA_HOME={CUDA_HOME}."
-        )
+    if problem := compiler_problem():
         if forced:
-            sys.exit(missing)
+            sys.exit(f"mmcv's CUDA ops cannot be built: {problem}")
         print(
-            f"{missing}\nBuilding for the CPU: networks will run on the GPU, and NMS on the CPU. "
-            "For the CUDA ops, install the CUDA toolkit and run this script again.",
+            f"mmcv's CUDA ops cannot be built: {problem}\n"
+            "Building for the CPU instead: networks will run on the GPU, and NMS on the CPU.",
             flush=True,
         )
         return "cpu"

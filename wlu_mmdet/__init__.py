@@ -6,6 +6,7 @@ require_mmcv()  # before mmdet is imported, whose own errors give no remedy
 
 from .calibration.stored import migrate  # noqa: E402
 from .compat import checkpoints  # noqa: E402
+from .data import batches  # noqa: E402, F401  (it registers its sampler and its collate function)
 from .data.dataset import WLUDataset  # noqa: E402
 from .evaluation import UncertaintyMetric, WLUCocoMetric  # noqa: E402
 from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config, DictAction
+from mmengine.device import get_device
 
 from .compat.devices import select_device
 from .export import export
@@ -34,6 +35,7 @@ from .workflows.upgrade import upgrade
 
 
 def _demo(args: argparse.Namespace) -> None:
+    select_device(args.device or get_device())  # it is small enough for a CPU
     print(demo(args.out, args.overwrite))
 
 

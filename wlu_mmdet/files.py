@@ -2,18 +2,23 @@
 
 import contextlib
 import csv
+import functools
 import hashlib
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes ``path`` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    _clean_once(path.parent.absolute())
     scratch = path.with_name(f".partial-{os.getpid()}{path.suffix}")
     try:
         yield scratch
@@ -22,6 +27,19 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_abandoned_files(folder: Path) -> None:
+    """Remove the scratch files of :func:`replacing` whose process was killed."""
+    for file in folder.glob(".partial-*"):
+        owner = re.fullmatch(r"\.partial-(\d{1,9})(\.\w+)?", file.name)
+        # In a container, each run may have the same process number as the last.
+        if owner and (int(owner[1]) == os.getpid() or not psutil.pid_exists(int(owner[1]))):
+            with contextlib.suppress(OSError):  # another user's, or just removed
+                file.unlink()
+
+
+_clean_once = functools.cache(remove_abandoned_files)  # listing at each write would be quadratic
 
 
 def write_text(path: Path, text: str) -> None:

@@ -21,11 +21,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+import mmengine
 import numpy as np
 import torch
+from filelock import FileLock
 from mmengine import fileio
 from mmengine.config import ConfigDict
-from mmengine.dist import barrier, get_local_rank
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
 from mmengine.runner import checkpoint as stock
@@ -137,10 +138,11 @@ def stored_classes(checkpoint: Mapping[str, Any]) -> Sequence[str] | None:
 def load_url(url: str, map_location: Any = "cpu") -> Any:
     """Download a checkpoint into torch's cache, once per machine, and read it as a file."""
     path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
-    if get_local_rank() == 0 and not path.exists():
+    if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.hub.download_url_to_file(url, str(path))
-    barrier()
+        with FileLock(f"{path}.lock"):  # the other processes that share this cache wait here
+            if not path.exists():
+                torch.hub.download_url_to_file(url, str(path))
     return load_file(path, map_location)
 
 
@@ -150,7 +152,9 @@ def load_named(name: str, map_location: Any = "cpu") -> Any:
     if scheme == "mmcls":
         sources = stock.get_mmcls_models()
     elif scheme in ("torchvision", "modelzoo"):
-        sources = stock.get_torchvision_models()
+        # MMEngine imports torchvision first, though only names like `resnet50.default` need it.
+        sources = fileio.load(Path(mmengine.__file__).parent / "hub" / "torchvision_0.12.json")
+        sources = sources if key in sources else stock.get_torchvision_models()
     else:
         sources, key = stock.get_external_models(), stock.get_deprecated_model_names().get(key, key)
     if key not in sources:

@@ -1,6 +1,10 @@
 """Choose the device, and use bfloat16 on a CPU. MMEngine has no option for either."""
 
 import contextlib
+import os
+import shutil
+import subprocess
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +14,38 @@ from mmengine.device import get_device
 from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from torch import nn
+
+
+class UnusableGpuError(RuntimeError):
+    """The machine has an NVIDIA GPU that torch cannot use."""
+
+
+def require_usable_gpu() -> None:
+    """Raise ``UnusableGpuError`` where training would fall back to the CPU beside an NVIDIA GPU.
+
+    Hiding the GPUs with ``CUDA_VISIBLE_DEVICES`` asks for the CPU.
+    """
+    hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
+        return
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    gpu = answer.stdout.strip().partition("\n")[0]
+    if not gpu or (answer.returncode and "mismatch" not in gpu):  # a driver without a GPU
+        return
+    cause = "It finds no device."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # the second is from a build without CUDA
+        cause = f"{str(error).split('. ')[0].rstrip('.')}."
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    raise UnusableGpuError(
+        f"This machine has an NVIDIA GPU ({gpu}), but torch {torch.__version__}, built {build}, "
+        f"cannot use it: {cause} Update the driver, or install a torch for the CUDA version that "
+        "nvidia-smi shows. To train on the CPU, set CUDA_VISIBLE_DEVICES=-1."
+    )
 
 
 def usable_device(name: str | None) -> torch.device:
@@ -26,6 +62,8 @@ def select_device(name: str) -> None:
     device = usable_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif not torch.cuda.is_available():
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # see `require_usable_gpu`
     mmengine.device.utils.DEVICE = device.type
 
 
@@ -40,3 +78,10 @@ class CpuAmpOptimWrapper(OptimWrapper):
     def optim_context(self, model: nn.Module) -> Iterator[None]:
         with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
             yield
+
+    def step(self, **kwargs: Any) -> None:
+        """Skip a step whose gradients are not finite, as ``GradScaler`` does on a GPU."""
+        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        sums = [each.grad.sum() for each in parameters if each.grad is not None]
+        if not sums or torch.stack(sums).isfinite().all():
+            super().step(**kwargs)

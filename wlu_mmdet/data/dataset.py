@@ -12,6 +12,7 @@ from mmdet.registry import DATASETS
 from mmengine.fileio import get_local_path, join_path
 from mmengine.logging import print_log
 
+from .augmentation import fuse_augmentation
 from .discovery import read_labels
 from .discovery.listing import absolute
 from .inspection import inspect_images
@@ -31,6 +32,7 @@ class WLUDataset(CocoDataset):
         voc_origin: Whether VOC corners count from 0 or 1. By default, the whole dataset decides.
         ignore_classes: Classes whose boxes count neither way, for any class.
         omit_classes: Classes whose boxes are background, without a warning.
+        fuse_transforms: Run YOLOv3's stock augmentation in one pass; see ``FusedAugmentation``.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class WLUDataset(CocoDataset):
         voc_origin: int | None = None,
         ignore_classes: Sequence[str] = (),
         omit_classes: Sequence[str] = (),
+        fuse_transforms: bool = True,
         data_prefix: dict | None = None,
         **kwargs: Any,
     ) -> None:
@@ -53,11 +56,14 @@ class WLUDataset(CocoDataset):
                 self.pipeline.transforms[i] = LoadImageAnyDepth(
                     to_float32=step.to_float32, backend_args=step.backend_args
                 )
+        if fuse_transforms:
+            self.pipeline.transforms = fuse_augmentation(self.pipeline.transforms)
 
     def load_data_list(self) -> list[dict]:
         prefix = self.data_prefix["img"]
         folder = Path(prefix) if prefix and "://" not in prefix else None
         with get_local_path(self.ann_file, backend_args=self.backend_args) as local:
+            require_label_file(Path(local))
             labels = read_labels(Path(local), self.split, folder, self.voc_origin)
         if (
             labels.folder
@@ -111,6 +117,19 @@ class WLUDataset(CocoDataset):
         if self.pipeline.transforms:
             self.require_images()
         return super().prepare_data(idx)
+
+
+def require_label_file(path: Path) -> None:
+    """Raise ``FileNotFoundError`` if a config's labels are missing, and say where COCO goes."""
+    if path.exists():
+        return
+    message = f"{path} does not exist."
+    if path.match("annotations/instances_*2017.json"):
+        message += (
+            f" Put COCO 2017 (https://cocodataset.org) into {path.absolute().parents[1]}, as "
+            "annotations/, train2017/ and val2017/."
+        )
+    raise FileNotFoundError(f"{message} For other data, `wlu init DATASET` writes a config.")
 
 
 def instances_of(image: LabelledImage, class_map: ClassMap, min_size: float = 0) -> list[dict]:

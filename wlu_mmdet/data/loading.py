@@ -50,7 +50,7 @@ def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
             return DATASETS.build(settings)
     except FileNotFoundError as error:
         hint = f"Point {split}_dataloader.dataset at your data, in the config or by --cfg-options."
-        raise FileNotFoundError(f"{error}. {hint}") from error
+        raise FileNotFoundError(f"{str(error).rstrip('.')}. {hint}") from error
 
 
 def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) -> list[Path]:

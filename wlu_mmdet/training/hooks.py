@@ -7,21 +7,26 @@ from typing import Any
 
 import torch
 from mmengine.hooks import CheckpointHook, Hook
+from mmengine.optim import AmpOptimWrapper
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from ..compat.devices import CpuAmpOptimWrapper
 from ..models.loading import class_counts
+
+_MAX_SKIPPED_STEPS = 10
 
 
 class ClassCountError(ValueError):
     """The head and the data have different numbers of classes."""
 
 
-def divergence(runner: Runner, what: str) -> FloatingPointError:
+def divergence(runner: Runner, what: str, steps: int = 1) -> FloatingPointError:
     last = runner.message_hub.runtime_info.get("last_good_ckpt")
     kept = f"The last good checkpoint is {last}." if last else "No checkpoint was saved yet."
     return FloatingPointError(
-        f"{what} stopped being finite at iteration {runner.iter + 1}. {kept} "
+        f"{what} stopped being finite at iteration {runner.iter + 2 - steps}. {kept} "
         "Try a lower learning rate or a longer warm-up."
     )
 
@@ -49,13 +54,35 @@ class ClassCountHook(Hook):
 
 
 class FiniteLossHook(Hook):
-    """End the run at the first loss that is NaN or infinite."""
+    """End the run when the loss is NaN or infinite.
+
+    Mixed precision overflows now and then, and the optimizer skips that step. There the run ends
+    only after ``_MAX_SKIPPED_STEPS`` in a row. The skipped step has still spoilt the batch-norm
+    statistics, so those are put back.
+    """
 
     priority = "HIGHEST"
 
+    def before_train(self, runner: Runner) -> None:
+        self.skips = isinstance(runner.optim_wrapper, AmpOptimWrapper | CpuAmpOptimWrapper)
+        self.skipped = 0
+        buffers = runner.model.named_buffers() if self.skips else ()
+        self.statistics = [buffer for name, buffer in buffers if ".running_" in name]
+
+    def before_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
+        if self.statistics:
+            self.saved = parameters_to_vector(self.statistics)
+
     def after_train_iter(self, runner: Runner, *_: Any, outputs: Any = None, **__: Any) -> None:
-        if outputs and not torch.as_tensor(outputs.get("loss", 0)).isfinite().all():
-            raise divergence(runner, "The loss")
+        if not outputs or torch.as_tensor(outputs.get("loss", 0)).isfinite().all():
+            self.skipped = 0
+            return
+        self.skipped += 1
+        if not self.skips or self.skipped == _MAX_SKIPPED_STEPS:
+            raise divergence(runner, "The loss", self.skipped)
+        if self.statistics:
+            vector_to_parameters(self.saved, self.statistics)
+        runner.logger.warning(f"Skipped iteration {runner.iter + 1}, whose loss is not finite.")
 
 
 @HOOKS.register_module()

@@ -1,29 +1,36 @@
 """MMEngine's runner, mended for CPUs and for long runs."""
 
-import collections
-import itertools
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config, ConfigDict
-from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
-from mmengine.dist import is_distributed, master_only
+from mmengine.dist import barrier, is_distributed, master_only
+from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import RUNNERS  # the one that MMDetection's tools look in
-from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
+from mmengine.runner import BaseLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
 from ..compat.checkpoints import stored_classes
-from ..compat.devices import CpuAmpOptimWrapper
+from ..compat.devices import CpuAmpOptimWrapper, require_usable_gpu
 from ..compat.mmcv_ops import to_channels_last
 from ..data.labels import require_same_order
-from ..files import replacing
+from ..files import remove_abandoned_files, replacing
 from ..models import GaussianYOLOV3Head, WLUDetector
 from ..settings.text import LiteralConfig
-from .accumulation import AccumulatingTrainLoop
+from .checkpoints import REPLACED, latest_checkpoint, set_aside
 from .hooks import ClassCountHook, FiniteLossHook, divergence
+from .loop import WLUTrainLoop
+
+# MMEngine demands all of a stage's keys or none. The first one decides here.
+_STAGE_KEYS = (
+    ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler"),
+    ("val_dataloader", "val_cfg", "val_evaluator"),
+    ("test_dataloader", "test_cfg", "test_evaluator"),
+)
 
 
 def _swapped(settings: Any, stock: str, ours: str | type) -> Any:
@@ -33,26 +40,22 @@ def _swapped(settings: Any, stock: str, ours: str | type) -> Any:
     return settings
 
 
-def latest_checkpoint(work_dir: Path) -> str | None:
-    """Find the newest checkpoint. A kill can leave ``last_checkpoint`` empty or one step behind."""
-    pointer = work_dir / "last_checkpoint"
-    named = pointer.read_text().strip() if pointer.exists() else ""
-    if "://" in named:
-        return named
-    files = [Path(named), *work_dir.glob("epoch_*.pth"), *work_dir.glob("iter_*.pth")]
-    newest = max(filter(Path.is_file, files), key=lambda file: file.stat().st_mtime, default=None)
-    return str(newest) if newest else None
-
-
 @RUNNERS.register_module()
 class WLURunner(Runner):
     """The stock runner with its faults mended. Select it with ``runner_type="WLURunner"``.
 
-    It reads three more config keys. ``overwrite=True`` lets a new run replace an earlier one's
+    It reads two more config keys. ``overwrite=True`` lets a new run start in a work folder that has
     checkpoints. ``channels_last=True`` stores the weights in that memory format, which is faster on
-    a CPU, and there the default for our head. ``total_batch`` holds the arguments of
-    ``AccumulatingTrainLoop``, and applies while ``train_dataloader.batch_size`` is ``None``.
+    a CPU, and there the default for ``GaussianYOLOV3Head``.
     """
+
+    @classmethod
+    def from_cfg(cls, cfg: Any) -> Runner:
+        cfg = copy.deepcopy(cfg)
+        for dataloader, *others in _STAGE_KEYS:
+            if cfg.get(dataloader) is None:
+                cfg.update(dict.fromkeys(others))
+        return super().from_cfg(cfg)
 
     def setup_env(self, env_cfg: dict) -> None:
         self.cfg: Config = LiteralConfig.of(self.cfg)  # before it is first dumped
@@ -71,17 +74,14 @@ class WLURunner(Runner):
         return built
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        loader, total = self._train_dataloader, self.cfg.get("total_batch")
-        if isinstance(loop, BaseLoop) or not total or not isinstance(loader, dict):
-            return super().build_train_loop(loop)
-        if loader.get("batch_size") is None:
-            # Whoever scales the rate, or accumulates, has made up for a smaller batch already.
-            scaled = (self.auto_scale_lr or {}).get("enable")
-            own = scaled or self.cfg.optim_wrapper.get("accumulative_counts", 1) > 1
-            if loop.get("type") == "IterBasedTrainLoop" and not own:
-                return super().build_train_loop({**loop, **total, "type": AccumulatingTrainLoop})
-            loader["batch_size"] = total["per_pass"]
-        self.logger.info(f"Each step takes {loader['batch_size'] * self.world_size} images.")
+        loader = self._train_dataloader
+        loop = _swapped(loop, "IterBasedTrainLoop", WLUTrainLoop)
+        if isinstance(loop, dict) and isinstance(loader, dict) and "total_batch" in self.cfg:
+            accumulates = loop.get("type") in (WLUTrainLoop, "WLUTrainLoop")
+            if loader.get("batch_size") is None and not accumulates:
+                loader["batch_size"] = self.cfg.total_batch.per_pass
+            if size := loader.get("batch_size"):
+                self.logger.info(f"Each step takes {size * self.world_size} images.")
         return super().build_train_loop(loop)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
@@ -97,6 +97,7 @@ class WLURunner(Runner):
         if self.cfg.get("channels_last", is_ours and get_device() == "cpu"):
             to_channels_last(model)
         if self.distributed and get_device() == "cpu" and model_wrapper_cfg is None:
+            model = revert_sync_batchnorm(model)  # which torch has for GPUs alone
             model_wrapper_cfg = dict(
                 device_ids=None,  # MMEngine passes the local rank, which only a GPU model takes
                 broadcast_buffers=False,
@@ -134,13 +135,30 @@ class WLURunner(Runner):
         self.message_hub.update_info("last_good_ckpt", f"{out_dir}/{filename}", resumed=False)
 
     def train(self) -> nn.Module:
-        earlier = latest_checkpoint(Path(self.work_dir))
-        if earlier and not (self._resume or self.cfg.get("overwrite")):  # type: ignore[has-type]
+        require_usable_gpu()
+        self._claim_work_dir(Path(self.work_dir))
+        return super().train()
+
+    def _claim_work_dir(self, work_dir: Path) -> None:
+        """Leave only this run's checkpoints in the folder, so that ``--resume`` takes no other."""
+        resumes: bool = self._resume  # type: ignore[has-type]
+        start: str | None = self._load_from  # type: ignore[has-type]
+        if not (resumes or self.cfg.get("overwrite")) and (earlier := latest_checkpoint(work_dir)):
             raise FileExistsError(
                 f"{earlier} is from an earlier run, which this one would replace. Add --resume, "
                 "choose another --work-dir, or add --cfg-options overwrite=True."
             )
-        return super().train()
+        local = Path(start).resolve() if start and Path(start).is_file() else None
+        if local and local.parent != work_dir.resolve():
+            local = None
+        barrier()
+        if self.rank == 0:
+            remove_abandoned_files(work_dir)
+            if (local or not resumes) and set_aside(work_dir, after=local if resumes else None):
+                self.logger.info(f"Moved an earlier run's checkpoints to {work_dir / REPLACED}.")
+        barrier()
+        if local and not local.exists():
+            self._load_from = str(work_dir / REPLACED / local.name)
 
     def load_or_resume(self) -> None:
         if self._resume and not self._load_from and not self._has_loaded:  # type: ignore[has-type]
@@ -165,27 +183,3 @@ class WLURunner(Runner):
     def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
         super().resume(filename, *args, **kwargs)
         self.message_hub.update_info("last_good_ckpt", filename, resumed=False)
-        loop = self.train_loop
-        if (
-            type(loop) in (IterBasedTrainLoop, AccumulatingTrainLoop)
-            and type(loop.dataloader.sampler) is InfiniteSampler
-        ):
-            self._skip_seen_batches(loop)
-
-    def _skip_seen_batches(self, loop: IterBasedTrainLoop) -> None:
-        """Move the sampler to where the run stopped, without loading any image.
-
-        The stock loop gets there by loading and augmenting every batch that it has seen,
-        which late in the paper's schedule is 30 million images. It gets blanks instead.
-        """
-        loader = loop.dataloader
-        seen = loop.iter * getattr(loop, "share", loader.batch_sampler.batch_size)
-        replay = InfiniteSampler(loader.dataset, loader.sampler.shuffle, seed=self.seed)
-        loader.sampler.indices = itertools.islice(replay, seen, None)
-        loop.dataloader_iterator = _AfterBlanks(itertools.repeat(None, loop.iter), loader)
-
-
-class _AfterBlanks(itertools.chain):
-    def skip_iter(self, count: int) -> None:
-        """How MMEngine's fork skips, where MMEngine itself calls ``next``."""
-        collections.deque(itertools.islice(self, count), maxlen=0)

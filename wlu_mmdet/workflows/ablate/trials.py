@@ -19,8 +19,8 @@ from ...models.storage import load_detector, plugin_config
 from ...postprocess import BoxTable, ImageSizes
 from ...settings.files import copy_config
 from ...settings.pipelines import innermost
+from ...training.checkpoints import latest_checkpoint
 from ...training.progress import train
-from ...training.runner import latest_checkpoint
 
 TUNING_SHARE = 0.15
 _WEIGHT_STEP, _MAX_STEPS = 4, 3

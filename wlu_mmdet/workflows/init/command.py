@@ -12,7 +12,7 @@ import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 
-from ...compat.devices import usable_device
+from ...compat.devices import require_usable_gpu, usable_device
 from ...data.discovery import find_splits
 from ...data.labels import LabelError, name_key
 from ...files import require_free, write_text
@@ -52,6 +52,8 @@ def init(
     require_free(out, overwrite=overwrite)
     if minutes is not None and not 0 < minutes < math.inf:
         raise ValueError(f"--minutes must be positive, not {minutes:g}.")
+    if device is None:
+        require_usable_gpu()  # or the config would silently be the one for a CPU
     kind = torch.device(device or get_device()).type
     try:
         here = usable_device(device)

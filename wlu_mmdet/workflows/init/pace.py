@@ -10,6 +10,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
 
 from ...compat.mmcv_ops import to_channels_last
+from ...data.augmentation import fuse_augmentation
 from ...data.dataset import instances_of
 from ...data.labels import match_classes
 from ...evaluation.timing import median_seconds
@@ -21,7 +22,8 @@ _FORWARD_SHARE = 0.4  # of a training step, for an image that is only validated
 def seconds_per_step(cfg: Config, train: Part, device: torch.device) -> float:
     """Time a few real steps, the loading of their images included, on random weights."""
     loader = cfg.train_dataloader
-    pipeline, images = Compose(loader.dataset.pipeline), itertools.cycle(train.images)
+    pipeline = Compose(fuse_augmentation(Compose(loader.dataset.pipeline).transforms))
+    images = itertools.cycle(train.images)
     left_out = (loader.dataset.get(key, ()) for key in ("ignore_classes", "omit_classes"))
     class_map = match_classes(train.labels, cfg.classes, *left_out)
     model = revert_sync_batchnorm(MODELS.build(cfg.model)).to(device)
