@@ -121,7 +121,7 @@ class FusedAugmentation:
         visible = image[source[1] : source[3], source[0] : source[2]]
         pixels = self._render(visible, target, size, direction)
         del results["img"]
-        results["gt_bboxes"] = HorizontalBoxes(from_numpy(boxes.astype(np.float32)), clone=False)
+        results["gt_bboxes"] = type(results["gt_bboxes"])(boxes.astype(np.float32))
         results["img_shape"] = pixels.shape[1:]
         if self.pad:
             results["pad_shape"] = (*pixels.shape[1:], 3)
@@ -229,11 +229,9 @@ def random_colour_change(distort: PhotoMetricDistortion) -> Callable[[np.ndarray
         A function from a (H, W, 3) uint8 BGR image to its three changed (H, W) channels.
     """
     _, *used, brightness, contrast, saturation, hue, order = distort._random_flags()
-    drawn, neutral = (brightness, contrast, saturation, hue, order), (0, 1, 1, 0, range(3))
-    brightness, contrast, saturation, hue, order = (
-        value if flag else default
-        for flag, value, default in zip(used, drawn, neutral, strict=True)
-    )
+    brightness, contrast = brightness if used[0] else 0, contrast if used[1] else 1
+    saturation, hue = saturation if used[2] else 1, hue if used[3] else 0
+    order = order if used[4] else range(3)
 
     def change(image: np.ndarray) -> list:
         gain, offset = contrast, contrast * brightness

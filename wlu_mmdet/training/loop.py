@@ -58,7 +58,7 @@ class WLUTrainLoop(IterBasedTrainLoop):
 
     def run(self) -> Any:
         loader = self.dataloader
-        sampler = getattr(loader.batch_sampler, "sampler", None)
+        sampler: Any = getattr(loader.batch_sampler, "sampler", None)
         if self.iter and type(sampler) is InfiniteSampler:
             # The stock loop loads and augments every batch that it has seen, which late in the
             # paper's schedule is 30 million images. Move the sampler on, and give it blanks.

@@ -49,6 +49,10 @@ class WLURunner(Runner):
     a CPU, and there the default for ``GaussianYOLOV3Head``.
     """
 
+    _load_from: Any
+    _resume: bool
+    _has_loaded: bool
+
     @classmethod
     def from_cfg(cls, cfg: Any) -> Runner:
         cfg = copy.deepcopy(cfg)
@@ -141,8 +145,7 @@ class WLURunner(Runner):
 
     def _claim_work_dir(self, work_dir: Path) -> None:
         """Leave only this run's checkpoints in the folder, so that ``--resume`` takes no other."""
-        resumes: bool = self._resume  # type: ignore[has-type]
-        start: str | None = self._load_from  # type: ignore[has-type]
+        resumes, start = self._resume, self._load_from
         if not (resumes or self.cfg.get("overwrite")) and (earlier := latest_checkpoint(work_dir)):
             raise FileExistsError(
                 f"{earlier} is from an earlier run, which this one would replace. Add --resume, "
@@ -161,7 +164,7 @@ class WLURunner(Runner):
             self._load_from = str(work_dir / REPLACED / local.name)
 
     def load_or_resume(self) -> None:
-        if self._resume and not self._load_from and not self._has_loaded:  # type: ignore[has-type]
+        if self._resume and not self._load_from and not self._has_loaded:
             self._load_from = latest_checkpoint(Path(self.work_dir))
             if not self._load_from:
                 # `--resume` erases `load_from`, which a run that saved nothing yet must start from.
