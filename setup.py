@@ -17,7 +17,7 @@ class EditableWheelForMim(editable_wheel):
         super()._ensure_dist_info()
         package = Path(__file__).resolve().parent / "wlu_mmdet"
         top_level = Path(self.dist_info_dir, "top_level.txt")
-        top_level.write_text(f"{package}\nwlu_mmdet\nwlu_mmdet_cli\n", encoding="utf-8")
+        top_level.write_text(f"{package}\nwlu_mmdet\n", encoding="utf-8")
 
 
 setup(cmdclass={"editable_wheel": EditableWheelForMim})

@@ -9,8 +9,8 @@ from helpers import ROOT, needs_cuda
 from mmengine.registry import init_default_scope
 from PIL import Image
 
-from wlu_mmdet.data.scenes import write_scenes
-from wlu_mmdet.workflows.demo import demo
+from wlu_mmdet.experiments.demo import demo
+from wlu_mmdet.experiments.scenes import write_scenes
 
 pytest.register_assert_rewrite("label_helpers")
 

@@ -5,7 +5,7 @@ import torch
 from mmdet.apis import init_detector
 from torch.nn import functional
 
-from wlu_mmdet.workflows.import_darknet import import_darknet
+from wlu_mmdet.apis.import_darknet import import_darknet
 
 WIDTH, HEIGHT = 96, 64
 ANCHORS = [(10, 14), (23, 27), (37, 58), (81, 82)]

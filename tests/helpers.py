@@ -15,9 +15,9 @@ from mmengine.hooks import Hook
 from mmengine.structures import InstanceData
 
 import wlu_mmdet
-from wlu_mmdet.calibration.fit import Examples, fit_calibration, fit_ranker
+from wlu_mmdet.core.calibration.fit import Examples, fit_calibration, fit_ranker
+from wlu_mmdet.core.coverage import Coverage
 from wlu_mmdet.models.sources import Batch
-from wlu_mmdet.postprocess.coverage import Coverage
 
 ROOT = Path(__file__).parents[1]
 

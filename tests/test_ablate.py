@@ -5,12 +5,12 @@ import pytest
 import torch
 from helpers import build_model, load_config, scene_options
 
-from wlu_mmdet.fitting.outputs import Outputs
+from wlu_mmdet.engine.running import Outputs
+from wlu_mmdet.experiments.ablate import ablate, measure, trials
+from wlu_mmdet.experiments.ablate import command as workflow
+from wlu_mmdet.experiments.ablate.rows import BASELINE, PAPER, TRAINED_ROWS, TUNED_BASELINE
+from wlu_mmdet.experiments.ablate.trials import Trials
 from wlu_mmdet.report.ablation import html_page
-from wlu_mmdet.workflows.ablate import ablate, measure, trials
-from wlu_mmdet.workflows.ablate import command as workflow
-from wlu_mmdet.workflows.ablate.rows import BASELINE, PAPER, TRAINED_ROWS, TUNED_BASELINE
-from wlu_mmdet.workflows.ablate.trials import Trials
 
 
 @pytest.fixture

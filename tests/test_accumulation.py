@@ -9,10 +9,10 @@ from mmdet.models import ResNet
 from mmengine.runner import Runner
 
 from wlu_mmdet import WLURunner
-from wlu_mmdet.compat.checkpoints import load_file
-from wlu_mmdet.compat.mmcv_ops import to_channels_last
-from wlu_mmdet.settings.files import copy_config
-from wlu_mmdet.settings.text import config_text
+from wlu_mmdet.engine.configs.files import copy_config
+from wlu_mmdet.engine.configs.text import config_text
+from wlu_mmdet.engine.install import to_channels_last
+from wlu_mmdet.engine.safe_loading import load_file
 
 
 @pytest.fixture

@@ -17,14 +17,14 @@ from mmengine.hub import get_config
 from mmengine.structures import InstanceData
 
 from wlu_mmdet import MNMS, Predictor, WLURunner
+from wlu_mmdet.apis.loading import plugin_config
 from wlu_mmdet.cli import main
-from wlu_mmdet.fitting.outputs import earliest_source
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.configs.text import config_text
+from wlu_mmdet.engine.running import earliest_source
 from wlu_mmdet.models.sources import Batch
-from wlu_mmdet.models.storage import plugin_config
 from wlu_mmdet.postprocess.keys import box_section
 from wlu_mmdet.postprocess.pipeline import fusing, with_keys
-from wlu_mmdet.settings.files import load_config
-from wlu_mmdet.settings.text import config_text
 
 KINDS = dict(
     faster=("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", "BeforeSuppression"),

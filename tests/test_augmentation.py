@@ -14,8 +14,8 @@ from mmdet.structures.bbox import HorizontalBoxes
 from scipy.stats import ks_2samp
 
 from wlu_mmdet import WLURunner
-from wlu_mmdet.data.augmentation import FusedAugmentation, fuse_augmentation
-from wlu_mmdet.settings.pipelines import innermost
+from wlu_mmdet.datasets.augmentation import FusedAugmentation, fuse_augmentation
+from wlu_mmdet.datasets.pipelines import innermost
 
 BOXES = {
     "none": [],

@@ -11,10 +11,10 @@ from mmcv.cnn import ConvModule
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
-from wlu_mmdet.evaluation.timing import median_seconds
-from wlu_mmdet.models.folding import fold_batch_norm
-from wlu_mmdet.workflows.benchmark import comparison, training
-from wlu_mmdet.workflows.benchmark.postprocessing import RealOutputs
+from wlu_mmdet.engine.folding import fold_batch_norm
+from wlu_mmdet.engine.timing import median_seconds
+from wlu_mmdet.experiments.benchmark import comparison, training
+from wlu_mmdet.experiments.benchmark.postprocessing import RealOutputs
 
 
 def test_the_command_prints_and_writes_its_rows(demo_dir, tmp_path, capsys, monkeypatch, device):

@@ -12,12 +12,12 @@ from mmengine.structures import InstanceData
 from PIL import Image
 
 from wlu_mmdet import Predictor, WLURunner
+from wlu_mmdet.apis.fitting.calibrate import calibrate
 from wlu_mmdet.cli import main
-from wlu_mmdet.compat.checkpoints import load_file
-from wlu_mmdet.fitting.calibrate import calibrate
+from wlu_mmdet.engine.configs.files import copy_config, load_config
+from wlu_mmdet.engine.safe_loading import load_file
 from wlu_mmdet.models import WLUTTAModel
 from wlu_mmdet.report.drawing import draw_detections
-from wlu_mmdet.settings.files import copy_config, load_config
 
 REORDERED = "test_dataloader.dataset.metainfo.classes=(cool,warm)"
 

@@ -15,7 +15,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader, load_checkpoint
 
 from wlu_mmdet import WLURunner
-from wlu_mmdet.compat.checkpoints import load_file
+from wlu_mmdet.engine.safe_loading import load_file
 
 STOCK = "yolov3_tiny_bccd"
 

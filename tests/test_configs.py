@@ -9,7 +9,7 @@ from mmengine.optim import build_optim_wrapper
 
 import wlu_mmdet
 from wlu_mmdet import WLURunner
-from wlu_mmdet.settings.pipelines import innermost
+from wlu_mmdet.datasets.pipelines import innermost
 
 NAMES = sorted(path.stem for path in (ROOT / "configs").rglob("*.py"))
 WHOLE = [name for name in NAMES if name != "stock_r18_deeppcb"]  # which has no head yet

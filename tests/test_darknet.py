@@ -10,13 +10,13 @@ from mmdet.models import YOLOV3Head
 from mmengine.structures import InstanceData
 
 from wlu_mmdet import Predictor, WLURunner
-from wlu_mmdet.export import export
+from wlu_mmdet.apis.export import export
+from wlu_mmdet.apis.import_darknet import import_darknet
+from wlu_mmdet.engine.configs.files import copy_config, load_config
 from wlu_mmdet.models import DarknetNetwork
 from wlu_mmdet.models.yolo.decode import yolo_candidates
 from wlu_mmdet.models.yolo.loss import yolo_losses
 from wlu_mmdet.postprocess import PostProcessor
-from wlu_mmdet.settings.files import copy_config, load_config
-from wlu_mmdet.workflows.import_darknet import import_darknet
 
 needs_opencv_4 = pytest.mark.skipif(
     not hasattr(cv2.dnn, "readNetFromDarknet"), reason="OpenCV 5 cannot read Darknet files"

@@ -8,10 +8,10 @@ import pytest
 import torch
 from darknet_helpers import MODELS, cfg_text, imported, write_model
 
+from wlu_mmdet.apis.import_darknet import import_darknet
 from wlu_mmdet.cli import main
 from wlu_mmdet.models import DarknetNetwork
 from wlu_mmdet.models.darknet.cfg import read_cfg
-from wlu_mmdet.workflows.import_darknet import import_darknet
 
 
 def test_files_as_editors_and_old_darknet_save_them(tmp_path):

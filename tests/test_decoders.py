@@ -11,11 +11,11 @@ from mmengine.hub import get_config
 from mmengine.runner.checkpoint import load_state_dict
 
 from wlu_mmdet import MNMS, WLURunner
-from wlu_mmdet.compat.checkpoints import load_file
+from wlu_mmdet.engine.configs.files import copy_config
+from wlu_mmdet.engine.safe_loading import load_file
 from wlu_mmdet.models.decoders import base
 from wlu_mmdet.models.sources import Batch
 from wlu_mmdet.postprocess import ImageSizes
-from wlu_mmdet.settings.files import copy_config
 
 CONFIGS = dict(
     retinanet="retinanet/retinanet_r50_fpn_1x_coco.py",

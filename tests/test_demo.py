@@ -7,9 +7,9 @@ from helpers import instances
 from PIL import Image
 
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.scenes import write_scenes
+from wlu_mmdet.experiments.demo import DemoResult
+from wlu_mmdet.experiments.scenes import write_scenes
 from wlu_mmdet.report.drawing import draw_detections
-from wlu_mmdet.workflows.demo import DemoResult
 
 
 def test_blurred_edges_come_out_uncertain_and_the_intervals_hold(demo_dir):

@@ -12,14 +12,14 @@ from helpers import load_config, run, scene_options
 
 from wlu_mmdet import Predictor, WLURunner
 from wlu_mmdet.cli import main
-from wlu_mmdet.compat.checkpoints import load_file
+from wlu_mmdet.engine.safe_loading import load_file
 
 
 def every_job(demo, like_apple):
     import standin_device
 
-    from wlu_mmdet.calibration import ensemble
-    from wlu_mmdet.fitting import branch
+    from wlu_mmdet.apis.fitting import branch
+    from wlu_mmdet.core.calibration import ensemble
 
     standin_device.install(like_apple)
     branch._STEPS = ensemble._STEPS = 50

@@ -3,10 +3,10 @@
 import pytest
 from layout_helpers import ROW, as_coco, as_voc, read_back, write
 
-from wlu_mmdet.data.dataset import draw
-from wlu_mmdet.data.discovery import find_splits
-from wlu_mmdet.data.formats.reading import files_in
-from wlu_mmdet.data.labels import LabelError
+from wlu_mmdet.datasets.dataset import draw
+from wlu_mmdet.datasets.discovery import find_splits
+from wlu_mmdet.datasets.formats.reading import files_in
+from wlu_mmdet.datasets.labels import LabelError
 
 BOXES = [(0, (24, 24, 40, 40))]
 XML, NAMES = as_voc(BOXES), "names: [bolt, nut]\n"

@@ -17,9 +17,9 @@ from helpers import ROOT, load_config, run
 from mmdet.datasets import CocoDataset
 from mmdet.registry import MODELS
 
-from wlu_mmdet.compat.checkpoints import load_file
-from wlu_mmdet.data.scenes import write_scenes
-from wlu_mmdet.settings.files import load_config as load_any_config
+from wlu_mmdet.engine.configs.files import load_config as load_any_config
+from wlu_mmdet.engine.safe_loading import load_file
+from wlu_mmdet.experiments.scenes import write_scenes
 
 DOCS = "\n".join(file.read_text() for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 NO_WORKERS = " ".join(f"{stage}_dataloader.num_workers=0" for stage in ("val", "test"))

@@ -8,7 +8,7 @@ from helpers import ROOT
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
-from wlu_mmdet.models.engines import LONG_JOB, InOnnxRuntime
+from wlu_mmdet.engine.inference import LONG_JOB, InOnnxRuntime
 
 pytest.importorskip("onnxruntime")
 

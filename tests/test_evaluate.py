@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from helpers import run
 
-from wlu_mmdet.calibration import ensemble
 from wlu_mmdet.cli import main
-from wlu_mmdet.evaluation.groups import coverage_by_group
-from wlu_mmdet.evaluation.matching import match, objects_table, rows_of
-from wlu_mmdet.evaluation.precision import precision_and_recall, resamples
-from wlu_mmdet.evaluation.suspects import find_suspects
+from wlu_mmdet.core.calibration import ensemble
+from wlu_mmdet.core.groups import coverage_by_group
+from wlu_mmdet.core.matching import match, objects_table, rows_of
+from wlu_mmdet.core.precision import precision_and_recall, resamples
+from wlu_mmdet.core.suspects import find_suspects
 
 
 @pytest.fixture(autouse=True)
@@ -141,7 +141,7 @@ def test_an_uncalibrated_model_on_its_training_images(demo_dir, tmp_path, capsys
 @pytest.mark.parametrize("verb", ["evaluate", "calibrate"])
 def test_in_a_process_that_has_built_nothing_yet(verb, demo_dir, scenes, tmp_path):
     arguments = [verb, demo_dir / "model.pth", scenes / "val.json", "--out", tmp_path]
-    output = run("-c", "import wlu_mmdet_cli; wlu_mmdet_cli.main()", *arguments, cwd=tmp_path)
+    output = run("-c", "from wlu_mmdet.cli import main; main()", *arguments, cwd=tmp_path)
     assert "5 images" in output
 
 

@@ -8,10 +8,10 @@ from mmengine.evaluator import Evaluator
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from wlu_mmdet.evaluation import precision
-from wlu_mmdet.evaluation.errors import false_positives_to_find, positives_at_score
-from wlu_mmdet.evaluation.matching import AREAS, match, objects_table, rows_of
-from wlu_mmdet.evaluation.precision import average_precision, resamples
+from wlu_mmdet.core import precision
+from wlu_mmdet.core.errors import false_positives_to_find, positives_at_score
+from wlu_mmdet.core.matching import AREAS, match, objects_table, rows_of
+from wlu_mmdet.core.precision import average_precision, resamples
 
 IMAGES = 6
 

@@ -11,13 +11,13 @@ from mmengine.config import ConfigDict
 from PIL import Image
 
 from wlu_mmdet import Predictor
+from wlu_mmdet.apis.export import export, operators
+from wlu_mmdet.apis.export.runtime import run_graph
 from wlu_mmdet.cli import main
-from wlu_mmdet.compat.onnx import open_session
-from wlu_mmdet.export import export, operators
-from wlu_mmdet.export.runtime import run_graph
-from wlu_mmdet.ops import nms_groups
-from wlu_mmdet.postprocess.table import CALIBRATED
-from wlu_mmdet.settings.files import copy_config
+from wlu_mmdet.core.table import CALIBRATED
+from wlu_mmdet.engine.configs.files import copy_config
+from wlu_mmdet.engine.onnx import open_session
+from wlu_mmdet.postprocess.nms import nms_groups
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

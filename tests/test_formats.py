@@ -14,8 +14,8 @@ from pycocotools.coco import COCO
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.discovery import find_splits
-from wlu_mmdet.data.inspection import inspect_images
+from wlu_mmdet.datasets.discovery import find_splits
+from wlu_mmdet.datasets.inspection import inspect_images
 
 NAMES = ("=1+1", "螺母, no")
 

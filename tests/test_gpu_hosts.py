@@ -8,7 +8,7 @@ from helpers import ROOT, load_config, scene_options
 
 from wlu_mmdet import WLURunner
 from wlu_mmdet.cli import main
-from wlu_mmdet.compat.devices import UnusableGpuError, require_usable_gpu
+from wlu_mmdet.engine.devices import UnusableGpuError, require_usable_gpu
 
 
 def write_program(path, prints, status=0):

@@ -7,8 +7,8 @@ import torch
 from helpers import build_model, clustered, sample, stand_in_calibration
 from torch.overrides import TorchFunctionMode
 
-from wlu_mmdet.calibration import StoredCalibration
-from wlu_mmdet.ops.nms import accelerator, cpu
+from wlu_mmdet.core.calibration import StoredCalibration
+from wlu_mmdet.postprocess.nms import accelerator, cpu
 
 TO_HOST = {
     "item",

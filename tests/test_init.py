@@ -11,15 +11,15 @@ from mmdet.structures.bbox import HorizontalBoxes
 from PIL import Image
 
 from wlu_mmdet import WLURunner
+from wlu_mmdet.apis.init import init, open_start
+from wlu_mmdet.apis.init.recipe import choose_recipe
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.labels import Box, LabelledImage
-from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.data.scenes import write_scenes
-from wlu_mmdet.data.transforms import CropNearObject
-from wlu_mmdet.settings.files import copy_config, load_config
-from wlu_mmdet.training.unfolding import unfold
-from wlu_mmdet.workflows.init import init, open_start
-from wlu_mmdet.workflows.init.recipe import choose_recipe
+from wlu_mmdet.datasets.labels import Box, LabelledImage
+from wlu_mmdet.datasets.transforms import CropNearObject
+from wlu_mmdet.engine.configs.files import copy_config, load_config
+from wlu_mmdet.engine.data import labelled_images
+from wlu_mmdet.engine.unfolding import unfold
+from wlu_mmdet.experiments.scenes import write_scenes
 
 
 def image_names(cfg, split):
@@ -126,7 +126,7 @@ def test_a_test_split_that_roboflow_names_but_did_not_export(tmp_path):
 
 
 def test_a_checkpoint_is_fine_tuned_for_the_minutes_given(demo_dir, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("wlu_mmdet.workflows.init.command.seconds_per_step", lambda *_: 0.5)
+    monkeypatch.setattr("wlu_mmdet.apis.init.command.seconds_per_step", lambda *_: 0.5)
     start = open_start(str(demo_dir / "model.pth"), None)
     report = init(scenes, tmp_path / "my.py", device="cpu", start=start, minutes=2)
     cfg = copy_config(load_config(tmp_path / "my.py", {"work_dir": str(tmp_path)}))

@@ -7,8 +7,8 @@ from mmdet.registry import METRICS
 
 from wlu_mmdet import UncertaintyMetric
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.settings.files import load_config
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.data import labelled_images
 
 NAMES = ("car", "van", "DontCare", "cart")
 BOXES = [(i, (2 + 15 * i, 8, 14 + 15 * i, 30)) for i in range(4)]
@@ -16,7 +16,7 @@ BOXES = [(i, (2 + 15 * i, 8, 14 + 15 * i, 30)) for i in range(4)]
 
 @pytest.fixture
 def configure(tmp_path, monkeypatch):
-    monkeypatch.setattr("wlu_mmdet.workflows.init.command.seconds_per_step", lambda *_: 1)
+    monkeypatch.setattr("wlu_mmdet.apis.init.command.seconds_per_step", lambda *_: 1)
 
     def run(boxes, *options):
         for split in ("train", "val"):

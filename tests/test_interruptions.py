@@ -13,11 +13,11 @@ from mmengine.hooks import Hook
 
 from wlu_mmdet import WLURunner
 from wlu_mmdet.cli import main
-from wlu_mmdet.compat.checkpoints import load_file
-from wlu_mmdet.files import write_text
-from wlu_mmdet.settings.files import copy_config
-from wlu_mmdet.training.checkpoints import latest_checkpoint
-from wlu_mmdet.workflows import demo
+from wlu_mmdet.core.files import write_text
+from wlu_mmdet.engine.checkpoints import latest_checkpoint
+from wlu_mmdet.engine.configs.files import copy_config
+from wlu_mmdet.engine.safe_loading import load_file
+from wlu_mmdet.experiments import demo
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from wlu_mmdet.calibration.fit import fit_calibration, fit_ranker
-from wlu_mmdet.evaluation.coverage import interval_quality
-from wlu_mmdet.evaluation.matching import match
-from wlu_mmdet.fitting.outputs import Outputs
+from wlu_mmdet.core.calibration.fit import fit_calibration, fit_ranker
+from wlu_mmdet.core.coverage import Coverage
+from wlu_mmdet.core.matching import match
+from wlu_mmdet.core.quality import interval_quality
+from wlu_mmdet.engine.running import Outputs
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
-from wlu_mmdet.postprocess.coverage import Coverage
 
 CFG = dict(nms=dict(type="MNMS"))
 

@@ -8,7 +8,7 @@ from label_helpers import BOXES, CLEAN, as_sample, assert_clean, dataset, evalua
 from PIL import Image, ImageOps
 
 from wlu_mmdet import WLUCocoMetric
-from wlu_mmdet.data.labels import LabelError
+from wlu_mmdet.datasets.labels import LabelError
 
 
 def test_an_image_that_is_cut_short_is_refused(folder):

@@ -15,7 +15,7 @@ from mmdet.datasets import CocoDataset
 from mmdet.evaluation import CocoMetric
 
 from wlu_mmdet import WLUCocoMetric, WLUDataset
-from wlu_mmdet.data.discovery import read_labels
+from wlu_mmdet.datasets.discovery import read_labels
 
 
 def test_classwise_names_and_exported_ids(folder):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from layout_helpers import random_dataset, read_back, write
 
-from wlu_mmdet.data.discovery import find_splits
-from wlu_mmdet.data.labels import LabelError
-from wlu_mmdet.workflows.init.splits import check_images
+from wlu_mmdet.apis.init.splits import check_images
+from wlu_mmdet.datasets.discovery import find_splits
+from wlu_mmdet.datasets.labels import LabelError
 
 TOKENS = [
     "",

@@ -7,8 +7,8 @@ from helpers import build_model
 from label_helpers import BOXES, CLEAN, assert_clean, dataset, first, written
 from mmengine.dataset import pseudo_collate
 
-from wlu_mmdet.data.discovery import read_labels
-from wlu_mmdet.data.labels import LabelError
+from wlu_mmdet.datasets.discovery import read_labels
+from wlu_mmdet.datasets.labels import LabelError
 
 
 def each(section, **changes):

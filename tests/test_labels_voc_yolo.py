@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from label_helpers import BOXES, CLASSES, assert_clean, dataset
 
-from wlu_mmdet.data.discovery import read_labels
-from wlu_mmdet.data.labels import LabelError
+from wlu_mmdet.datasets.discovery import read_labels
+from wlu_mmdet.datasets.labels import LabelError
 
 
 def voc_file(corners, extra=""):

@@ -5,15 +5,15 @@ import pytest
 import torch
 from helpers import clustered, iou
 
-from wlu_mmdet.calibration import LearntCalibration, ensemble
-from wlu_mmdet.calibration.features import features_of
-from wlu_mmdet.calibration.fit import fit_calibration, fit_ranker, score_map
-from wlu_mmdet.calibration.learnt import mapped
-from wlu_mmdet.evaluation.matching import match
-from wlu_mmdet.fitting.outputs import Outputs
-from wlu_mmdet.fitting.steps import fit_upgrade
+from wlu_mmdet.apis.fitting.steps import fit_upgrade
+from wlu_mmdet.core.calibration import LearntCalibration, ensemble
+from wlu_mmdet.core.calibration.features import features_of
+from wlu_mmdet.core.calibration.fit import fit_calibration, fit_ranker, score_map
+from wlu_mmdet.core.calibration.learnt import mapped
+from wlu_mmdet.core.coverage import Coverage
+from wlu_mmdet.core.matching import match
+from wlu_mmdet.engine.running import Outputs
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
-from wlu_mmdet.postprocess.coverage import Coverage
 
 CFG = dict(nms=dict(type="nms"), intervals={})
 

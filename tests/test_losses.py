@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from wlu_mmdet import NLLTanhLoss
+from wlu_mmdet.models.likelihood import nll_tanh
 from wlu_mmdet.models.losses import GaussianNLLLoss, KLLoss, LaplaceNLLLoss
-from wlu_mmdet.ops import logits_to_variances, nll_tanh
+from wlu_mmdet.models.yolo.variances import logits_to_variances
 
 
 def leaves(*values, **options):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from wlu_mmdet import Predictor, WLUVisualizer
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.images import read_image
+from wlu_mmdet.datasets.images import read_image
 
 
 @pytest.fixture
@@ -202,7 +202,7 @@ def test_an_interrupted_run_keeps_its_work_and_goes_on(demo_dir, tmp_path, monke
             raise KeyboardInterrupt
         return read_image(path)
 
-    monkeypatch.setattr("wlu_mmdet.workflows.predict.command.read_image", interrupted_once)
+    monkeypatch.setattr("wlu_mmdet.apis.predict.command.read_image", interrupted_once)
     capsys.readouterr()
     with pytest.raises(SystemExit, match="130"):
         predict(demo_dir, tmp_path / "out", *images, "--batch-size", 1)

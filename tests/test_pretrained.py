@@ -3,10 +3,10 @@ import json
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
+from wlu_mmdet.apis.pretrained import DETR, DETR_CALIBRATION, detr_weights
 from wlu_mmdet.cli import main
-from wlu_mmdet.compat.checkpoints import load_file, stored_classes
-from wlu_mmdet.models.pretrained import DETR, DETR_CALIBRATION, detr_weights
-from wlu_mmdet.settings.stored import stored_config
+from wlu_mmdet.engine.configs.stored import stored_config
+from wlu_mmdet.engine.safe_loading import load_file, stored_classes
 
 
 def test_only_our_calibration_and_a_config_are_shipped():

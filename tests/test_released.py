@@ -10,9 +10,9 @@ from helpers import open_model
 from mmdet.apis import inference_detector
 
 from wlu_mmdet import Predictor
+from wlu_mmdet.apis.export import runtime
 from wlu_mmdet.cli import main
-from wlu_mmdet.compat.onnx import open_session
-from wlu_mmdet.export import runtime
+from wlu_mmdet.engine.onnx import open_session
 
 MODELS = sorted(file.parent for file in Path(__file__).parent.glob("released/*/*/model.pth"))
 

@@ -7,8 +7,8 @@ from helpers import ROOT, clustered, instances, iou, needs_cuda, run
 from mmcv.ops import batched_nms, nms
 
 from wlu_mmdet import MNMS
-from wlu_mmdet.ops.nms import accelerator, cpu
 from wlu_mmdet.postprocess import NMS, SoftNMS
+from wlu_mmdet.postprocess.nms import accelerator, cpu
 from wlu_mmdet.postprocess.suppress import VarianceMNMS, VarianceVoting
 
 EXAMPLE = instances(

@@ -8,19 +8,19 @@ import torch
 from helpers import ROOT, detect, open_model, sample
 
 from wlu_mmdet import Predictor
-from wlu_mmdet.calibration import ensemble
+from wlu_mmdet.apis.fitting import branch
+from wlu_mmdet.apis.fitting.steps import Search
+from wlu_mmdet.apis.fitting.upgrade import upgrade
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.evaluation.matching import objects_table
-from wlu_mmdet.fitting import branch
-from wlu_mmdet.fitting.outputs import Outputs, run_model
-from wlu_mmdet.fitting.steps import Search
+from wlu_mmdet.core.calibration import ensemble
+from wlu_mmdet.core.matching import objects_table
+from wlu_mmdet.core.table import CALIBRATED
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.data import labelled_images
+from wlu_mmdet.engine.running import Outputs, run_model
 from wlu_mmdet.models import VarianceBranch
 from wlu_mmdet.models.variance_branch import geometry
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
-from wlu_mmdet.postprocess.table import CALIBRATED
-from wlu_mmdet.settings.files import load_config
-from wlu_mmdet.workflows.upgrade import upgrade
 
 WITH_BRANCH = ROOT / "tests" / "released" / "0.1.0" / "upgraded"
 STOCK = {

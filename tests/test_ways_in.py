@@ -14,7 +14,7 @@ import pytest
 import torch
 from helpers import ROOT, cfg_options, run, scene_options
 
-from wlu_mmdet.compat import mmcv_ops
+from wlu_mmdet.engine import install as mmcv_ops
 
 # Two steps teach a model too little to pass the usual thresholds.
 BRIEF = {
@@ -32,7 +32,7 @@ def install(way, folder):
     """Install a copy of the project into a new environment that borrows our dependencies."""
     source = folder / "source"
     source.mkdir()
-    for name in ("setup.py", "pyproject.toml", "README.md", "wlu_mmdet_cli.py"):
+    for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     for name in ("wlu_mmdet", "configs", "tools"):
         ignore = shutil.ignore_patterns("__pycache__")
@@ -127,7 +127,7 @@ def test_a_broken_mmcv_names_the_command_that_mends_it(sabotage, tmp_path):
 @pytest.mark.parametrize("command", ["--help", "predict --help", "predict"])
 def test_help_and_usage_errors_import_nothing_heavy(command, tmp_path):
     code = "import sys; sys.modules.update(torch=None, mmcv=None, mmengine=None, numpy=None)\n"
-    code += "import wlu_mmdet_cli; wlu_mmdet_cli.main()"
+    code += "from wlu_mmdet.cli import main; main()"
     output = run("-c", code, *command.split(), cwd=tmp_path, succeeds="help" in command)
     assert output.startswith("usage: wlu")
     assert "Traceback" not in output

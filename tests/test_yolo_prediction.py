@@ -5,7 +5,7 @@ import torch
 from helpers import build_model, sample
 
 from wlu_mmdet import MNMS
-from wlu_mmdet.ops import variances_to_edge_stds
+from wlu_mmdet.models.yolo.variances import variances_to_edge_stds
 
 STOCK = "yolov3_tiny_bccd"
 META = dict(img_shape=(64, 96), ori_shape=(256, 192), scale_factor=(0.5, 0.25))

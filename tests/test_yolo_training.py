@@ -2,10 +2,10 @@ import pytest
 import torch
 from helpers import build_model, clustered, instances, sample
 
+from wlu_mmdet.core.boxes import paired_iou
 from wlu_mmdet.models.yolo.overlaps import find_overlaps
 from wlu_mmdet.models.yolo.priors import priors_for
 from wlu_mmdet.models.yolo.targets import assign_targets
-from wlu_mmdet.ops import paired_iou
 
 STOCK = "yolov3_tiny_bccd"
 

@@ -24,14 +24,14 @@ from mmengine.runner import Runner
 from mmengine.structures import InstanceData
 
 from wlu_mmdet import MNMS, Predictor, WLURunner
-from wlu_mmdet.compat.logs import quietly
-from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.evaluation.timing import median_seconds
-from wlu_mmdet.models.storage import stock_detector
-from wlu_mmdet.settings.files import copy_config, load_config
-from wlu_mmdet.settings.pipelines import innermost
-from wlu_mmdet.workflows.predict import predict
-from wlu_mmdet.workflows.predict.inputs import Video
+from wlu_mmdet.apis.loading import stock_detector
+from wlu_mmdet.apis.predict import predict
+from wlu_mmdet.apis.predict.inputs import Video
+from wlu_mmdet.datasets.pipelines import innermost
+from wlu_mmdet.engine.configs.files import copy_config, load_config
+from wlu_mmdet.engine.data import labelled_images
+from wlu_mmdet.engine.logs import quietly
+from wlu_mmdet.engine.timing import median_seconds
 
 CPU = torch.device("cpu")
 _PLACES = ("data_root", "ann_file", "data_prefix")

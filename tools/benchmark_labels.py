@@ -15,8 +15,8 @@ import numpy as np
 from mmdet.datasets import CocoDataset
 from PIL import Image
 
-from wlu_mmdet.compat.logs import quietly
-from wlu_mmdet.data.dataset import WLUDataset
+from wlu_mmdet.datasets.dataset import WLUDataset
+from wlu_mmdet.engine.logs import quietly
 
 BOXES_PER_IMAGE = 7.3  # as in COCO
 

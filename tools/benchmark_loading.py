@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 from wlu_mmdet import WLURunner
-from wlu_mmdet.compat.logs import quietly
-from wlu_mmdet.settings.files import load_config
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.logs import quietly
 
 CONFIGS = {
     "The paper's config, 608 px": "yolo_wlu_d53_416",

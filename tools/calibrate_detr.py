@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from mmengine.config import Config
 
-from wlu_mmdet.compat.checkpoints import load_file
-from wlu_mmdet.models.pretrained import DETR_CALIBRATION, detr_weights
-from wlu_mmdet.settings.files import load_config
-from wlu_mmdet.settings.stored import stored_config
-from wlu_mmdet.settings.text import config_text
-from wlu_mmdet.workflows.upgrade import upgrade
+from wlu_mmdet.apis.fitting.upgrade import upgrade
+from wlu_mmdet.apis.pretrained import DETR_CALIBRATION, detr_weights
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.configs.stored import stored_config
+from wlu_mmdet.engine.configs.text import config_text
+from wlu_mmdet.engine.safe_loading import load_file
 
 
 def detr_config(data: Path, images: int) -> Config:

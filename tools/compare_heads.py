@@ -7,9 +7,9 @@ import argparse
 import itertools
 from pathlib import Path
 
-from wlu_mmdet.settings.files import load_config
-from wlu_mmdet.workflows.ablate.rows import Row
-from wlu_mmdet.workflows.ablate.trials import Trials
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.experiments.ablate.rows import Row
+from wlu_mmdet.experiments.ablate.trials import Trials
 
 HEADS = (Row("Stock", "yolov3_d53_416"), Row("Ours", "yolo_wlu_d53_416_loss"))
 OPTIMIZERS = dict(SGD=dict(momentum=0.9, weight_decay=0.0005), AdamW=dict(weight_decay=0.05))

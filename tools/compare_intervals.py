@@ -15,17 +15,17 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.isotonic import IsotonicRegression
 from tqdm import trange
 
-from wlu_mmdet.calibration.features import features_of
-from wlu_mmdet.calibration.fit import Examples, fit_calibration, fit_ranker
-from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.evaluation.coverage import contains, interval_quality, probability_quality
-from wlu_mmdet.evaluation.errors import edge_sizes
-from wlu_mmdet.evaluation.matching import Columns, match
-from wlu_mmdet.fitting.calibrate import MAX_IMAGES, unseen_images
-from wlu_mmdet.fitting.outputs import Outputs, run_model
-from wlu_mmdet.models.storage import load_detector
-from wlu_mmdet.postprocess.coverage import Coverage
-from wlu_mmdet.settings.files import load_config
+from wlu_mmdet.apis.fitting.calibrate import MAX_IMAGES, unseen_images
+from wlu_mmdet.apis.loading import load_detector
+from wlu_mmdet.core.calibration.features import features_of
+from wlu_mmdet.core.calibration.fit import Examples, fit_calibration, fit_ranker
+from wlu_mmdet.core.coverage import Coverage
+from wlu_mmdet.core.errors import edge_sizes
+from wlu_mmdet.core.matching import Columns, match
+from wlu_mmdet.core.quality import contains, interval_quality, probability_quality
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.data import labelled_images
+from wlu_mmdet.engine.running import Outputs, run_model
 
 LEVEL = 0.9
 

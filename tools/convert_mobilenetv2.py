@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from mmdet.models import MobileNetV2
 from safetensors.torch import load_file
 
-from wlu_mmdet.files import replacing, require_free
+from wlu_mmdet.core.files import replacing, require_free
 
 SOURCE = "timm/mobilenetv2_100.ra_in1k"
 # timm's names for each convolution of a block, and for its norm.

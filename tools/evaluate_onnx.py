@@ -5,13 +5,13 @@ from pathlib import Path
 
 from mmengine.config import DictAction
 
-from wlu_mmdet.compat.onnx import open_session
-from wlu_mmdet.data.images import read_image
-from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.evaluation.matching import match, objects_table, stacked
-from wlu_mmdet.evaluation.precision import average_precision
-from wlu_mmdet.export.runtime import detect
-from wlu_mmdet.settings.files import load_config
+from wlu_mmdet.apis.export.runtime import detect
+from wlu_mmdet.core.matching import match, objects_table, stacked
+from wlu_mmdet.core.precision import average_precision
+from wlu_mmdet.datasets.images import read_image
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.data import labelled_images
+from wlu_mmdet.engine.onnx import open_session
 
 
 def main() -> None:

@@ -13,13 +13,13 @@ import numpy as np
 from cleanlab.object_detection import rank
 from sklearn.metrics import average_precision_score
 
-from wlu_mmdet.data.loading import labelled_images
-from wlu_mmdet.evaluation.errors import edge_sizes
-from wlu_mmdet.evaluation.matching import Columns, rows_of
-from wlu_mmdet.evaluation.suspects import KINDS, find_suspects
-from wlu_mmdet.fitting.given import config_for
-from wlu_mmdet.fitting.outputs import run_model
-from wlu_mmdet.models.storage import load_detector
+from wlu_mmdet.apis.eval_config import config_for
+from wlu_mmdet.apis.loading import load_detector
+from wlu_mmdet.core.errors import edge_sizes
+from wlu_mmdet.core.matching import Columns, rows_of
+from wlu_mmdet.core.suspects import KINDS, find_suspects
+from wlu_mmdet.engine.data import labelled_images
+from wlu_mmdet.engine.running import run_model
 
 
 def spoil(

@@ -21,15 +21,15 @@ from mmdet.registry import MODELS
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 
-from wlu_mmdet.calibration.fit import Examples, fit_calibration, fit_ranker
-from wlu_mmdet.compat.logs import quietly
-from wlu_mmdet.fitting.outputs import earliest_source
+from wlu_mmdet.apis.loading import plugin_config
+from wlu_mmdet.core.calibration.fit import Examples, fit_calibration, fit_ranker
+from wlu_mmdet.core.coverage import Coverage
+from wlu_mmdet.datasets.pipelines import inference_loader, innermost
+from wlu_mmdet.engine.configs.files import load_config
+from wlu_mmdet.engine.logs import quietly
+from wlu_mmdet.engine.running import earliest_source
 from wlu_mmdet.models.sources import Batch
-from wlu_mmdet.models.storage import plugin_config
-from wlu_mmdet.postprocess.coverage import Coverage
 from wlu_mmdet.postprocess.pipeline import fusing, with_keys
-from wlu_mmdet.settings.files import load_config
-from wlu_mmdet.settings.pipelines import inference_loader, innermost
 
 SHIPPED = Path(mmdet.__file__).parent / ".mim"
 _DOWNLOADS = ("pretrained", "teacher_ckpt")

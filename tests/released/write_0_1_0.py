@@ -5,13 +5,13 @@ from pathlib import Path
 
 import onnx
 import torch
+from wlu_mmdet.data.scenes import write_scenes
 from wlu_mmdet.workflows.common.configs import config_text, copy_config, load_config
 from wlu_mmdet.workflows.common.training import train
+from wlu_mmdet.workflows.upgrade import command
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.scenes import write_scenes
-from wlu_mmdet.workflows.upgrade import command
 
 scenes, out = Path("work_dirs/demo/scenes"), Path("0.1.0")
 for seed, (split, count) in enumerate(dict(train=400, val=40, calib=60).items()):

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import onnx
 import torch
+from wlu_mmdet.data.scenes import write_scenes
+from wlu_mmdet.fitting import steps
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
-from wlu_mmdet.data.scenes import write_scenes
-from wlu_mmdet.fitting import steps
 
 earlier, out = Path(__file__).with_name("0.1.0"), Path("0.2.0")
 for seed, (split, count) in enumerate(dict(train=400, val=40, calib=60).items()):

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 from mmengine.hub import get_config
-
-from wlu_mmdet import Predictor
-from wlu_mmdet.cli import main
 from wlu_mmdet.data.scenes import write_scenes
 from wlu_mmdet.fitting import steps
 from wlu_mmdet.settings.files import copy_config, load_config
 from wlu_mmdet.settings.text import config_text
 from wlu_mmdet.training.progress import train
+
+from wlu_mmdet import Predictor
+from wlu_mmdet.cli import main
 
 here, out = Path(__file__).parent, Path("0.2.0")
 for seed, (split, count) in enumerate(dict(train=400, val=40, calib=100).items()):

@@ -14,18 +14,18 @@ from mmdet.structures import SampleList
 from mmengine.config import Config, ConfigDict
 from torch import Tensor, nn
 
-from ..calibration import Calibration, StoredCalibration
-from ..calibration.validity import changes, checksum_of, settings_of
-from ..compat.heads import mend_heads
-from ..compat.mmcv_ops import ops_device
+from ..core.calibration.stored import Calibration, StoredCalibration
+from ..core.table import missing_column
+from ..datasets.pipelines import inference_loader, innermost
+from ..engine.install import ops_device
 from ..postprocess import PostProcessor
 from ..postprocess.keys import OURS, box_section, flattened, names_fusion, require_known
 from ..postprocess.pipeline import without_steps_that_need
-from ..postprocess.table import missing_column
-from ..settings.pipelines import inference_loader, innermost
 from .decoders import decoder_for
 from .loading import LoadCheck
 from .sources import Batch, BeforeSuppression, Decoded, FinalBoxes, Plan, Source
+from .ssd import mend_heads
+from .validity import changes, checksum_of, settings_of
 from .variance_branch import BRANCH_COLUMNS
 from .yolo.loss import yolo_losses
 from .yolo.targets import require_stock_parts

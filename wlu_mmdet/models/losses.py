@@ -4,7 +4,7 @@ from mmdet.models.losses import weight_reduce_loss
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from ..ops import (
+from .likelihood import (
     gaussian_log_density,
     kl_smooth_l1,
     laplace_log_density,

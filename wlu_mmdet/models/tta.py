@@ -9,8 +9,8 @@ from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_flip
 from mmengine.structures import InstanceData
 
+from ..core.table import CALIBRATED
 from ..postprocess import NMS, PostProcessor
-from ..postprocess.table import CALIBRATED
 
 _FLIPPED_EDGES = dict(horizontal=[2, 1, 0, 3], vertical=[0, 3, 2, 1], diagonal=[2, 3, 0, 1])
 

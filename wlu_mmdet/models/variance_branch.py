@@ -7,7 +7,7 @@ import torch
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from ..ops import border_margins, edge_sizes, per_edge
+from ..core.boxes import border_margins, edge_sizes, per_edge
 from ..postprocess import BoxTable
 
 BRANCH_COLUMNS = frozenset({"edge_stds", "shifts"})

@@ -5,12 +5,12 @@ from typing import Any, Protocol
 
 from mmdet.registry import TASK_UTILS
 
-from ..ops import box_sizes
-from .coverage import Coverage
+from ..core.boxes import box_sizes
+from ..core.coverage import Coverage
+from ..core.table import IN_PIXELS, BoxTable, ImageSizes, first_of_each, where
 from .keys import box_section, flattened
 from .rescore import Rescorer
 from .suppress import MNMS, NMS, SoftNMS, Suppressor
-from .table import IN_PIXELS, BoxTable, ImageSizes, first_of_each, where
 
 _MMCV_NAMES = {"nms": NMS, "soft_nms": SoftNMS}
 

@@ -6,8 +6,8 @@ from mmdet.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ..ops import edge_sizes
-from .table import BoxTable
+from ..core.boxes import edge_sizes
+from ..core.table import BoxTable
 
 DELTAS = [10.0**power for power in range(-9, 0)]  # those of `UncertaintyScore` worth trying
 

@@ -8,8 +8,9 @@ from mmdet.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ..ops import group_means, nms_groups
-from .table import BoxTable, first_of_each, where
+from ..core.table import BoxTable, first_of_each, where
+from .fusion import group_means
+from .nms import nms_groups
 
 
 @dataclass

@@ -6,9 +6,9 @@ from mmdet.models import ATSSHead, FCOSHead, GFLHead, RetinaHead, RTMDetHead, RT
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
-from ...ops import box_centres
+from ...core.boxes import box_centres
+from ...core.table import first_of_each
 from ...postprocess import BoxTable, ImageSizes, PostProcessor
-from ...postprocess.table import first_of_each
 from .base import Decoder, decodes, flattened
 
 

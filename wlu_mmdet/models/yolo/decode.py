@@ -6,11 +6,11 @@ import torch
 from mmdet.models import YOLOV3Head
 from torch import Tensor
 
-from ...ops import logits_to_variances, variances_to_edge_stds
 from ...postprocess import BoxTable, PostProcessor
 from .coder import cell_offsets, log_sizes
 from .maps import at_anchors, objectness_logits
 from .priors import priors_for
+from .variances import logits_to_variances, variances_to_edge_stds
 
 
 def yolo_candidates(

@@ -10,7 +10,6 @@ from mmengine.model import bias_init_with_prob
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from ...ops.variances import std_logits_to_variance_logits
 from ...postprocess import ImageSizes, PostProcessor
 from ...postprocess.keys import require_known
 from ..loading import LoadCheck
@@ -18,6 +17,7 @@ from ..losses import LikelihoodLoss
 from .decode import yolo_candidates
 from .loss import yolo_losses
 from .targets import require_stock_parts
+from .variances import std_logits_to_variance_logits
 
 # That of a position spread evenly over its cell, which is all that an untrained head knows.
 _INITIAL_VARIANCE = 1 / 12

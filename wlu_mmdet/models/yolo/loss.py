@@ -8,10 +8,10 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from ...ops import logits_to_variances
 from .coder import cell_offsets, log_sizes
 from .maps import at_anchors, objectness_and_anchors
 from .targets import LevelTargets, assign_targets
+from .variances import logits_to_variances
 
 # A size is pulled half as hard as a position, whose sigmoid damps what it learns. At a loss weight
 # of 1, the gradient then has about the stock head's norm, and so the same share after clipping.

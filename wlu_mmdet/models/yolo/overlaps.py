@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops import box_centres, box_sizes, paired_iou
+from ...core.boxes import box_centres, box_sizes, paired_iou
 from .priors import Priors
 
 

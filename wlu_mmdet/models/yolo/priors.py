@@ -9,7 +9,7 @@ from mmdet.models import YOLOV3Head
 from mmdet.models.task_modules import YOLOAnchorGenerator
 from torch import Tensor
 
-from ...ops import box_centres, box_sizes
+from ...core.boxes import box_centres, box_sizes
 
 
 class Shapes(NamedTuple):

@@ -15,7 +15,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...ops import box_centres, box_sizes, paired_iou
+from ...core.boxes import box_centres, box_sizes, paired_iou
 from .coder import DarknetBBoxCoder
 from .overlaps import Overlaps, find_overlaps
 from .priors import Priors, priors_for

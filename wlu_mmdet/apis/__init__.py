@@ -1,0 +1,1 @@
+"""Each job of the plugin as a function."""

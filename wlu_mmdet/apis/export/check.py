@@ -1,0 +1,67 @@
+"""Compare an exported graph with PyTorch."""
+
+from collections.abc import Mapping, Sequence
+
+import cv2
+import numpy as np
+import torch
+
+from ...engine.onnx import open_session
+from .graph import WholeModel
+from .runtime import run_graph
+
+# Rounding differs between the two, and can tip a near tie. A wrong graph loses far more.
+_MAX_UNMATCHED_SHARE = 0.05
+_PIXELS, _SCORE = 0.1, 1e-3
+
+
+def clutter(count: int, size: Sequence[int], seed: int) -> np.ndarray:
+    """Return (count, height, width, 3) cluttered images, with noise so that no scores tie."""
+    rng = np.random.default_rng(seed)
+    patches = rng.integers(200, size=(count, 7, 6, 3), dtype=np.uint8)
+    images = [cv2.resize(each, tuple(size), interpolation=cv2.INTER_NEAREST) for each in patches]
+    return np.stack(images) + rng.integers(40, size=(count, *size[::-1], 3), dtype=np.uint8)
+
+
+@torch.no_grad()
+def check(
+    graph: bytes, reference: WholeModel, thresholds: Sequence[float], size: Sequence[int]
+) -> int:
+    """Return how many detections were compared. Raise ``RuntimeError`` if they disagree."""
+    session, compared = open_session(graph), 0
+    other = (size[0] * 2 // 3 + 5, size[1] // 2 + 3)
+    cases = {
+        "at its own size": (clutter(1, size, seed=1), thresholds),
+        "at another size": (clutter(3, other, seed=2), thresholds),
+        "with every candidate": (clutter(2, other[::-1], seed=3), [0] * 3),
+        "with no detections": (clutter(2, other, seed=4), [2] * 3),
+    }
+    for name, (images, limits) in cases.items():
+        expected = reference(torch.from_numpy(images), torch.tensor(limits, dtype=torch.float32))
+        try:
+            actual = run_graph(session, images=images, thresholds=np.array(limits, np.float32))
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise RuntimeError(f"The graph fails {name}, so it was not written: {error}") from None
+        total = len(expected["scores"]) + len(actual["scores"])
+        unmatched = total - 2 * _count_matches({k: v.numpy() for k, v in expected.items()}, actual)
+        if unmatched > _MAX_UNMATCHED_SHARE * total:
+            raise RuntimeError(
+                f"The graph and PyTorch disagree {name}, on {unmatched} of their {total} "
+                "detections, so it was not written."
+            )
+        compared += len(expected["scores"])
+    return compared
+
+
+def _count_matches(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]) -> int:
+    free = np.ones(len(actual["scores"]), bool)
+    for row in range(len(expected["scores"])):
+        close = free.copy()
+        for name, values in actual.items():
+            tolerance = _SCORE if name in ("scores", "probabilities") else _PIXELS
+            near = np.isclose(
+                values, expected[name][row], rtol=2e-3 * (values.ndim > 1), atol=tolerance
+            )
+            close &= near.all(axis=tuple(range(1, values.ndim)))
+        free[np.flatnonzero(close)[:1]] = False
+    return int((~free).sum())

@@ -1,0 +1,82 @@
+"""The steps of ``wlu export``, in order."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.files import replacing, require_free
+from ...datasets.pipelines import resizing_steps
+from ...engine.onnx import has_onnx, traced
+from ..predictor import Predictor
+from .check import check, clutter
+from .graph import THRESHOLDS, WholeModel
+from .operators import ExportableOps, for_tensorrt
+
+FORMAT_VERSION = 2
+
+
+def export(predictor: Predictor, out: Path, overwrite: bool = False) -> int:
+    """Write the graph if it agrees with PyTorch, and return how many detections were compared."""
+    require_free(out, overwrite=overwrite)
+    if not has_onnx():
+        raise RuntimeError("Export needs two more packages. Run: pip install onnx onnxruntime")
+    import onnx
+
+    model = predictor.model
+    reference, resizing = WholeModel(model, tracing=False), _resizing(predictor)
+    size = resizing["size"] or (416, 416)
+    thresholds = [getattr(predictor.postprocess, name) for name in THRESHOLDS]
+    content = _trace(model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
+    for_tensorrt(graph := onnx.load_from_string(content))
+    compared = check(graph.SerializeToString(), reference, thresholds, size)
+
+    del graph.graph.input[1]
+    fixed = onnx.numpy_helper.from_array(np.array(thresholds, np.float32), "thresholds")
+    graph.graph.initializer.append(fixed)
+    post = predictor.postprocess
+    metadata = dict(
+        format_version=FORMAT_VERSION,
+        classes=predictor.classes,
+        preprocessing=dict(
+            resizing, layout="NHWC", dtype="uint8", channels="RGB", interpolation="bilinear"
+        ),
+        intervals=vars(post.coverage) if post.calibration else None,
+    )
+    onnx.helper.set_model_props(
+        graph, {k: json.dumps(v, ensure_ascii=False) for k, v in metadata.items()}
+    )
+    onnx.checker.check_model(graph)
+    with replacing(out) as scratch:
+        scratch.write_bytes(graph.SerializeToString())
+    return compared
+
+
+def _resizing(predictor: Predictor) -> dict[str, Any]:
+    """Describe the one step that the caller does. The graph pads and normalises."""
+    assert predictor.model.cfg
+    steps = [step for step in resizing_steps(predictor.model.cfg) if step.type != "Pad"]
+    if not steps:
+        return dict(size=None, keep_ratio=False)
+    if len(steps) > 1 or steps[0].type != "Resize" or "scale" not in steps[0]:
+        raise ValueError("Export needs a test pipeline with one Resize to a `scale`, and any Pad.")
+    size = np.broadcast_to(steps[0].scale, 2).tolist()
+    return dict(size=size, keep_ratio=steps[0].get("keep_ratio", False))
+
+
+@torch.no_grad()
+def _trace(model: Any, reference: WholeModel, images: torch.Tensor) -> bytes:
+    inputs = (images, torch.zeros(len(THRESHOLDS)))
+    outputs = list(reference(*inputs))
+    dynamic = {
+        "images": {0: "batch", 1: "height", 2: "width"},
+        **{n: {0: "detections"} for n in outputs},
+    }
+    on_cpu = model.data_preprocessor.device.type == "cpu"
+    whole = WholeModel(model if on_cpu else copy.deepcopy(model).cpu(), tracing=True).eval()
+    with ExportableOps():
+        names = dict(input_names=["images", "thresholds"], output_names=outputs)
+        return traced(whole, inputs, **names, dynamic_axes=dynamic)

@@ -1,0 +1,91 @@
+"""The module that is traced: from resized RGB images to final detections."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ...datasets.pipelines import resizing_steps
+from ...models import WLUDetector
+from ...models.sources import Batch, Decoded
+from ...postprocess import NMS, ImageSizes
+from . import operators
+
+# These are inputs while the graph is checked, so that a check can pass everything, or nothing.
+THRESHOLDS = ("conf_thr", "score_thr", "final_score_thr")
+
+OUTPUTS = dict(
+    bboxes="boxes",
+    scores="scores",
+    labels="labels",
+    edge_stds="edge_stds",
+    edge_intervals="edge_intervals",
+    images="image_index",
+    size_intervals="size_intervals",
+    probabilities="probabilities",
+)
+
+
+class WholeModel(nn.Module):
+    """Takes (B, H, W, 3) uint8 RGB and the ``THRESHOLDS``. Returns a dict of ``OUTPUTS``."""
+
+    def __init__(self, model: WLUDetector, tracing: bool) -> None:
+        super().__init__()
+        assert model.cfg
+        self.model: Any = model
+        self.source, steps, _ = model.wlu_plan()
+        if not isinstance(self.source, Decoded):
+            kind = type(model).__name__
+            raise ValueError(f"This {kind} cannot be exported: only heads with a decoder can.")
+        self.postprocess = copy.copy(steps)
+        self.padding = [step for step in resizing_steps(model.cfg) if step.type == "Pad"]
+        if not isinstance(suppress := self.postprocess.suppress, NMS):
+            raise ValueError("Soft-NMS has no form in standard ONNX. Use NMS or a kind of M-NMS.")
+        if tracing:
+            self.postprocess.suppress = suppress = copy.copy(suppress)
+            suppress.find_leaders = operators.nms_groups  # type: ignore[assignment]
+
+    def forward(self, images: Tensor, thresholds: Tensor) -> dict[str, Tensor]:
+        images = images.to(self.model.data_preprocessor.device).float()  # TensorRT has no uint8 op
+        pixels = images.permute(0, 3, 1, 2).flip(1)  # as the pipeline has them: BGR
+        limits = _size(pixels).to(pixels).repeat(images.size(0), 2)
+        for step in self.padding:
+            pixels = _padded(pixels, step)
+        sizes = ImageSizes(
+            torch.ones_like(limits), limits, _size(pixels).to(pixels).repeat(images.size(0), 2)
+        )
+        for name, value in zip(THRESHOLDS, thresholds.unbind(), strict=True):
+            setattr(self.postprocess, name, value)
+        batch = Batch(self._preprocess(pixels), [], sizes)
+        columns = self.source.detect(self.model, batch, self.postprocess).columns()
+        return {name: columns[own].cpu() for own, name in OUTPUTS.items() if own in columns}
+
+    def _preprocess(self, pixels: Tensor) -> Tensor:
+        """Do what the data preprocessor does."""
+        settings = self.model.data_preprocessor
+        if settings._channel_conversion:
+            pixels = pixels.flip(1)
+        if settings._enable_normalize:
+            pixels = (pixels - settings.mean) / settings.std
+        return _padded(
+            pixels, dict(size_divisor=settings.pad_size_divisor, pad_val=settings.pad_value)
+        )
+
+
+def _size(pixels: Tensor) -> Tensor:
+    return torch.stack([torch.as_tensor(pixels.size(dim)) for dim in (3, 2)])
+
+
+def _padded(pixels: Tensor, step: Mapping[str, Any]) -> Tensor:
+    shape = _size(pixels)
+    wanted = shape.max().expand(2) if step.get("pad_to_square") else shape
+    wanted = wanted.maximum(torch.tensor(step.get("size") or (0, 0)))
+    divisor = step.get("size_divisor") or 1
+    right, bottom = ((wanted + divisor - 1) // divisor * divisor - shape).unbind()
+    value = step.get("pad_val", 0)
+    value = torch.tensor(value["img"] if isinstance(value, Mapping) else value).view(-1, 1, 1)
+    value = value.to(pixels)
+    return pad(pixels - value, (0, right, 0, bottom)) + value  # type: ignore[arg-type]

@@ -1,0 +1,99 @@
+"""Stand-ins, made of standard ONNX operators, for what would trace wrongly or not at all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...core.boxes import paired_iou
+from ...postprocess.nms.accelerator import with_ious
+
+
+class ExportableOps(TorchFunctionMode):
+    """While this is active, a few tensor methods are computed in a way that exports rightly."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.argsort:  # ONNX's TopK is stable, but the exporter refuses the keyword
+            return args[0].sort(descending=kwargs.get("descending", False))[1]
+        if func is Tensor.sigmoid:  # ONNX Runtime's rounds the smallest scores to a few values
+            return 1 / (1 + (-args[0]).exp())
+        if func is Tensor.index_add_:  # its export loses all but one of the rows with one index
+            target, dim, index, source = args
+            index = index.view(-1, *[1] * (source.dim() - 1)).expand_as(source)
+            return target.scatter_add(dim, index, source)
+        return func(*args, **kwargs)
+
+
+def for_tensorrt(model: Any) -> None:
+    """Put casts around the nodes of an ONNX model that TensorRT lists for floats alone.
+
+    Their integers are counts and places, which float32 holds exactly.
+    """
+    from onnx import TensorProto, helper, shape_inference
+
+    typed = shape_inference.infer_shapes(model).graph.value_info
+    floats = {each.name for each in typed if each.type.tensor_type.elem_type == TensorProto.FLOAT}
+    operands, nodes = dict(Clip=3, CumSum=1, NonZero=1), []
+    for node in model.graph.node:
+        if node.op_type not in operands or node.input[0] in floats:
+            nodes.append(node)
+            continue
+        result = node.output[0]
+        for place, name in enumerate(node.input[: operands[node.op_type]]):
+            if name:
+                node.input[place] = cast = f"{result}_input{place}"
+                nodes.append(helper.make_node("Cast", [name], [cast], to=TensorProto.FLOAT))
+        node.output[0] = raw = f"{result}_raw"
+        nodes += [node, helper.make_node("Cast", [raw], [result], to=TensorProto.INT64)]
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+
+
+class _NonMaxSuppression(torch.autograd.Function):
+    """(G, K, 4) boxes and (G, 1, K) scores -> (S, 3) group, 0 and slot of each survivor."""
+
+    @staticmethod
+    def forward(ctx: Any, boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+        return boxes.new_zeros((1, 3), dtype=torch.long)  # only its type reaches the graph
+
+    @staticmethod
+    def symbolic(g: Any, boxes: Any, scores: Any, iou_threshold: float) -> Any:
+        limits = (2**31, float(iou_threshold), 0.5)  # on the count, the IoU and the score
+        constants = [g.op("Constant", value_t=torch.tensor([limit])) for limit in limits]
+        return g.op("NonMaxSuppression", boxes, scores, *constants)
+
+
+def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
+    """``ops.nms_groups`` for tracing. Each class is a row of its own, so nothing is rounded."""
+    return with_ious(boxes, _leaders(boxes, labels, iou_threshold))
+
+
+def _leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+    # With one more box in a class of its own, no tensor below is ever empty.
+    boxes = torch.cat([boxes, boxes.new_zeros(1, 4)])
+    labels, order = torch.cat([labels, labels.new_full((1,), 2**62)]).sort()
+    boxes, count = boxes[order], order.size(0)
+    index = torch.arange(count)
+    opens = labels != torch.cat([labels[:1] - 1, labels[:-1]])
+    starts, groups = opens.nonzero()[:, 0], opens.long().cumsum(0) - 1
+    sizes = torch.cat([starts[1:], index[-1:] + 1]) - starts
+
+    slots = index[: sizes.max()]
+    rows = (starts[:, None] + slots).minimum(index[-1])
+    scores = (sizes[:, None] - slots).float()[:, None]  # the padding's are not positive
+    kept = _NonMaxSuppression.apply(boxes[rows], scores, iou_threshold)
+    survivors = starts[kept[:, 0]] + kept[:, 2]
+
+    # Each box meets its class's survivors in order, and follows the first that suppresses it.
+    counts = torch.zeros_like(starts).scatter_add(0, kept[:, 0], torch.ones_like(survivors))
+    ends = counts.cumsum(0)[groups, None]
+    places = (ends - counts[groups, None] + index[: counts.max()]).minimum(ends - 1)
+    rivals = survivors[places.clamp(min=0)]
+    hits = paired_iou(boxes[:, None], boxes[rivals]) > iou_threshold
+    leaders = torch.where(hits, rivals, index[:, None]).min(dim=1)[0].minimum(index)
+    return torch.zeros_like(order).scatter(0, order, order[leaders])[:-1]

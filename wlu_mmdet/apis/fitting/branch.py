@@ -1,0 +1,184 @@
+"""Fit a ``VarianceBranch`` to the errors of a frozen detector's candidates."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmdet.datasets.transforms import RandomFlip
+from mmdet.structures.bbox import bbox_overlaps
+from mmengine.config import Config
+from mmengine.dataset import BaseDataset, Compose
+from torch import Tensor, nn
+from torch.nn.functional import dropout
+from tqdm import trange
+
+from ...core.boxes import edge_sizes
+from ...core.matching import objects_table
+from ...core.table import where
+from ...engine.data import batches
+from ...engine.running import prepared
+from ...models.variance_branch import VarianceBranch, geometry
+from ...postprocess import BoxTable, PostProcessor
+
+_MIN_IOU = 0.45  # below this, a candidate is not an attempt at that object
+_MAX_VALUES = 2**27  # of features, in half precision: 268 MB
+_MAX_PER_IMAGE = 100
+_MIN_EXAMPLES = 50
+_STEPS, _BATCH, _DROPOUT = 1500, 512, 0.6
+Rows = dict[str, Tensor]  # of `Examples`
+
+
+class TooFewExamples(ValueError):
+    """The detector finds too little to fit a branch to."""
+
+
+@dataclass
+class Examples:
+    """Candidates near an object: ``features`` (padded to the widest level), ``levels``,
+    ``geometry``, ``labels``, ``images``, ``weights``, and ``errors`` over the box's size."""
+
+    rows: Rows
+    channels: list[int]
+
+
+@torch.no_grad()
+def collect(model: Any, cfg: Config, images: BaseDataset, rows: Sequence[int]) -> Examples:
+    """Run the detector on some images and their mirror images, and keep examples from each."""
+    mirrored = copy.copy(images)
+    load, *others = images.pipeline.transforms
+    mirrored.pipeline = Compose([load, RandomFlip(prob=1.0), *others])
+    parts: list[Rows] = []
+    steps = PostProcessor(model.test_cfg)
+    for dataset, title in ((images, "Measuring errors"), (mirrored, "In mirror images")):
+        order = iter(rows)
+        for loaded in batches(cfg, dataset, rows, title):
+            inputs, _, sizes, _ = prepared(model, loaded)
+            features = model.extract_feat(inputs)
+            candidates = model.head_decoder.candidates(model.bbox_head(features), sizes, steps)
+            extents = sizes.limits * sizes.scales
+            channels = [level.size(1) for level in features]
+            quota = min(_MAX_PER_IMAGE, _MAX_VALUES // (2 * len(rows) * max(channels)))
+            for image, row in zip(range(len(extents)), order, strict=False):
+                instances = images.get_data_info(row)["instances"]
+                objects = objects_table([[i for i in instances if not i.get("ignore_flag")]])
+                truth = extents.new_tensor(objects["bboxes"]) * sizes.scales[image]
+                if dataset is mirrored:
+                    truth[:, [0, 2]] = extents[image, 0] - truth[:, [2, 0]]
+                own = candidates[(candidates.images == image) & candidates.finite()]
+                labels = own.labels.new_tensor(objects["labels"])
+                part = _near_objects(own, extents, truth, labels, quota)
+                maps = [level[image].flatten(1) for level in features]
+                part["features"], part["levels"] = _at_cells(maps, part.pop("cells"))
+                part["images"] = torch.full_like(part["labels"], row)
+                parts.append({name: values.cpu() for name, values in part.items()})
+    return Examples({name: torch.cat([p[name] for p in parts]) for name in parts[0]}, channels)
+
+
+def _near_objects(
+    candidates: BoxTable, extents: Tensor, truth: Tensor, labels: Tensor, quota: int
+) -> Rows:
+    visible = candidates.bboxes.relu().minimum(extents[candidates.images])
+    ious = bbox_overlaps(visible, truth) * (candidates.labels[:, None] == labels)
+    best, nearest = nn.functional.pad(ious, (0, 1)).max(dim=1)  # the image may have no objects
+    rows = where(best > _MIN_IOU)
+    rows = rows[candidates.scores[rows].argsort(descending=True)[:quota]]
+    near, nearest = candidates[rows], nearest[rows]
+
+    # Each object weighs the same, and within it the candidates that are likelier to survive more.
+    shares = near.scores + 1e-6
+    totals = shares.new_zeros(len(truth)).index_add_(0, nearest, shares)
+    return dict(
+        cells=near.require("cells"),
+        geometry=geometry(near, extents),
+        labels=near.labels,
+        errors=(truth[nearest] - visible[rows]) / edge_sizes(near.bboxes),
+        weights=shares / totals[nearest],
+    )
+
+
+def _take(rows: Rows, chosen: Tensor) -> Rows:
+    return {name: values[chosen] for name, values in rows.items()}
+
+
+def _at_cells(maps: Sequence[Tensor], cells: Tensor) -> tuple[Tensor, Tensor]:
+    """Read (C, H * W) maps at cells that are numbered through them. Also give each cell's level."""
+    features = cells.new_zeros((len(cells), max(map(len, maps))), dtype=torch.half)
+    levels, start = torch.zeros_like(cells), 0
+    for level, x in enumerate(maps):
+        rows = where((cells >= start) & (cells < start + x.size(1)))
+        features[rows, : len(x)], levels[rows] = x[:, cells[rows] - start].T.half(), level
+        start += x.size(1)
+    return features, levels
+
+
+def fit_branch(examples: Examples, num_classes: int) -> VarianceBranch:
+    """Maximise the Laplace likelihood, and keep the step that did best on a tenth of the images."""
+    rows = examples.rows
+    if (count := len(rows["labels"])) < _MIN_EXAMPLES:
+        raise TooFewExamples(
+            f"Only {count} of the model's boxes are near an object of their class, and "
+            f"{_MIN_EXAMPLES} are needed. Do the classes and images fit this model?"
+        )
+    watched = rows["images"].unique(return_inverse=True)[1] % 10 == 9
+    fit, watch = where(~watched), _take(rows, where(watched if watched.any() else ~watched))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        learner = _Learner(VarianceBranch(examples.channels, num_classes), rows)
+        optimizer = torch.optim.AdamW(learner.parameters(), weight_decay=0.2, foreach=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=_STEPS)
+        best_loss, best = torch.inf, learner
+        for step in trange(1, _STEPS + 1, desc="Learning uncertainty", leave=False, mininterval=1):
+            optimizer.zero_grad()
+            learner.train()(_take(rows, fit[torch.randint(len(fit), (_BATCH,))])).backward()
+            optimizer.step()
+            schedule.step()
+            if step % 50 == 0 and (loss := learner.eval()(watch).item()) < best_loss:
+                best_loss, best = loss, copy.deepcopy(learner)
+    return best.finished()
+
+
+class _Learner(nn.Module):
+    """The branch, with its inputs standardised while it learns."""
+
+    def __init__(self, branch: VarianceBranch, rows: Rows) -> None:
+        super().__init__()
+        self.branch = branch.requires_grad_(True)
+        inputs = [
+            rows["features"][where(rows["levels"] == i)[:20_000], : level.in_features].float()
+            for i, level in enumerate(branch.levels)
+        ]
+        self.statistics = [_mean_and_std(x) for x in [*inputs, rows["geometry"]]]
+
+    def forward(self, rows: Rows) -> Tensor:
+        *of_levels, (mean, std) = self.statistics
+        seen = torch.zeros(len(rows["labels"]), self.branch.geometry.out_features)
+        for i, (level, (centre, spread)) in enumerate(
+            zip(self.branch.levels, of_levels, strict=True)
+        ):
+            own = where(rows["levels"] == i)
+            features = (rows["features"][own, : level.in_features] - centre) / spread
+            seen = seen.index_copy(0, own, level(dropout(features, _DROPOUT, self.training)))
+        shifts, scales = self.branch.distribution(
+            seen, (rows["geometry"] - mean) / std, rows["labels"]
+        )
+        losses = ((rows["errors"] - shifts).abs() / scales + scales.log()).mean(dim=1)
+        return (losses * rows["weights"]).sum() / rows["weights"].sum()
+
+    def finished(self) -> VarianceBranch:
+        """Fold the standardisation into the first layers."""
+        branch = self.branch.requires_grad_(False)
+        for layer, (mean, std) in zip(
+            [*branch.levels, branch.geometry], self.statistics, strict=True
+        ):
+            layer.weight /= std
+            layer.bias -= layer.weight @ mean
+        return branch.eval()
+
+
+def _mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
+    if len(values) < 2:
+        return values.new_zeros(values.size(1)), values.new_ones(values.size(1))
+    std, mean = torch.std_mean(values, dim=0)
+    return mean, std + 0.1 * std.mean() + 1e-3  # a channel that is dead here may not be elsewhere

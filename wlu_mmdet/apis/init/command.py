@@ -1,0 +1,171 @@
+"""The steps of ``wlu init``, in order."""
+
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+
+from ...core.files import require_free, write_text
+from ...datasets.discovery import find_splits
+from ...datasets.labels import LabelError, name_key
+from ...engine.configs.files import load_config
+from ...engine.configs.text import config_text, python_literal
+from ...engine.devices import require_usable_gpu, usable_device
+from ...report.tables import Table
+from .classes import Classes, choose_classes
+from .pace import seconds_per_step, validation_steps
+from .recipe import Recipe, choose_recipe, relative_sizes
+from .splits import DEEP, Part, check_images, cut_splits
+from .start import Start
+
+
+def init(
+    train: Path,
+    out: Path,
+    val: Path | None = None,
+    images: Path | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    start: Start | None = None,
+    minutes: float | None = None,
+    classes: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+) -> str:
+    """Write a config to ``out``, and return a report of what was found.
+
+    Args:
+        train: Labels, or a dataset's folder or ``data.yaml``, in which the splits are found.
+        start: A detector to fine-tune.
+        minutes: How long the training should take here.
+        classes: The classes to learn, in this order. By default, all.
+        ignore: Classes whose boxes count neither way.
+    """
+    if out.suffix != ".py":
+        raise ValueError(f"--out must be a .py file, not {out}.")
+    require_free(out, overwrite=overwrite)
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise ValueError(f"--minutes must be positive, not {minutes:g}.")
+    if device is None:
+        require_usable_gpu()  # or the config would silently be the one for a CPU
+    kind = torch.device(device or get_device()).type
+    try:
+        here = usable_device(device)
+    except ValueError:  # the config may be for another machine
+        if minutes:
+            raise
+        here = None
+    found, notes = find_splits(train, val, images)
+    if "train" not in found:
+        if len(found) > 1:
+            raise LabelError(
+                train, "", " ".join(["it has no training split. Give --train.", *notes])
+            )
+        name, only = found.popitem()
+        found["train"] = only
+        notes.append(f"`{name}` is the only split, so it is trained on.")
+    splits = {name: check_images(split) for name, split in found.items()}
+    notes += [
+        f"{split.labels.source}, `{name}`: {count:,} {note}."
+        for name, split in splits.items()
+        for note, count in split.labels.notes.items()
+    ]
+    chosen = choose_classes(splits, classes, ignore, notes)
+    cut_splits(splits, notes)
+
+    training = chosen.only_learnt(splits["train"].images)
+    if not relative_sizes(training):
+        raise LabelError(splits["train"].labels.source, "", "it has no boxes to train on.")
+    recipe = choose_recipe(training, kind != "cpu", start.parameters if start else None)
+    limits = _limits(splits, chosen, notes)
+    pace = f"There is no {kind} device here, so the time that it takes was not measured."
+    if here:
+        with tempfile.TemporaryDirectory() as folder:
+            write_text(
+                draft := Path(folder, "draft.py"), _config(recipe, splits, chosen, limits, start)
+            )
+            seconds = seconds_per_step(load_config(draft), splits["train"], here)
+        extra = validation_steps(len(splits["val"].images), recipe.batch_size)
+        if minutes:
+            recipe.iterations = max(int(60 * minutes / seconds - extra), 20)
+        estimate = seconds * (recipe.iterations + extra) / 60
+        pace = f"That takes about {estimate:,.1f} minutes on this {kind}; --minutes sets another."
+    report = _report(splits, chosen.learnt, recipe, notes, start)
+    write_text(out, _config(recipe, splits, chosen, limits, start))
+    return f"{report}\n{pace}"
+
+
+def _limits(splits: dict[str, Part], classes: Classes, notes: list[str]) -> dict[str, int]:
+    """Return the ``test_cfg`` that dense images need, with room for some false detections."""
+    images = (image for split in splits.values() for image in classes.only_learnt(split.images))
+    most = max(sum(not box.crowd for box in image.boxes) for image in images)
+    limit = 100 * math.ceil(1.5 * most / 100)
+    if limit <= 100:
+        return {}
+    notes.append(f"An image has {most:,} objects, so `max_per_img` is {limit:,}.")
+    return dict(nms_pre=10 * limit, max_per_img=limit)
+
+
+def _config(
+    recipe: Recipe,
+    splits: dict[str, Part],
+    classes: Classes,
+    limits: dict[str, int],
+    start: Start | None,
+) -> str:
+    deep = any(split.labels.notes[DEEP] for split in splits.values())
+    model = start and Config(dict(model=dict(start.model(len(classes.learnt)), _delete_=True)))
+    if model:
+        test_cfg = model.model.test_cfg
+        # A limit that is missing or negative is none.
+        test_cfg.update(
+            {k: limit for k, limit in limits.items() if 0 <= test_cfg.get(k, -1) < limit}
+        )
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True)
+    templates.filters["py"] = python_literal
+    text = templates.get_template("config.py.jinja").render(
+        recipe=recipe,
+        start=start,
+        model=model and config_text(model),
+        classes=classes.learnt,
+        left_out=classes.settings(),
+        limits=limits,
+        data={name: split.dataset() for name, split in splits.items()},
+        loader="LoadImageAnyDepth" if deep else "LoadImageFromFile",
+    )
+    return text.rstrip() + "\n"
+
+
+def _report(
+    splits: dict[str, Part],
+    classes: tuple[str, ...],
+    recipe: Recipe,
+    notes: list[str],
+    start: Start | None,
+) -> str:
+    images = {name: split.images for name, split in splits.items()}
+    counts = [Counter(name_key(b.name) for i in part for b in i.boxes) for part in images.values()]
+    sizes: dict[str, list[float]] = {name_key(name): [] for name in classes}
+    for name, values in relative_sizes(images["train"]).items():
+        sizes.setdefault(name_key(name), []).extend(values)
+    rows = [["Images", *(f"{len(part):,}" for part in images.values()), ""]]
+    for name in classes:
+        sides = np.percentile(sizes[name_key(name)] or [0], [5, 50, 95]) * recipe.size
+        boxes = [f"{count[name_key(name)]:,}" for count in counts]
+        rows.append([repr(name), *boxes, " / ".join(f"{side:.0f}" for side in sides)])
+    table = Table(
+        "What was found", ["", *images, "Shorter side at the input, px (5 / 50 / 95%)"], rows
+    )
+    crops = f", on crops of {recipe.crop} px" if recipe.crop else ""
+    model = start.checkpoint if start else recipe.base
+    plan = (
+        f"The config trains {model} at {recipe.size} px{crops}, for {recipe.iterations:,} "
+        f"iterations of {recipe.batch_size} images."
+    )
+    return "\n".join([table.markdown(), *notes, plan])

@@ -1,0 +1,97 @@
+"""Find the images and videos among a command's arguments, and name their pictures."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, count
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from ...datasets.formats.reading import files_in
+from ...datasets.images import IMAGE_SUFFIXES
+from .results import OUTPUTS, written_files
+
+VIDEO_SUFFIXES = {
+    *(".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"),
+    *(".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"),
+}
+_NAME_BYTES = 230  # file systems take 255, and a picture's name adds to its image's
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+class _Everything:
+    def __contains__(self, suffix: object) -> bool:
+        return True
+
+
+def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
+    """Give each image and video a stem for its picture that no other has.
+
+    Also count a folder's other files by their suffix. What earlier runs wrote is left out.
+    """
+    relative: dict[Path, Path] = {}
+    others: Counter[str] = Counter()
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist.")
+        files = files_in(path, _Everything()) if path.is_dir() else [path]
+        folders = {folder for file in files for folder in file.parents if folder.name in OUTPUTS}
+        # Whoever names such a folder, or a part of it, means it.
+        earlier = {folder.parent for folder in folders if folder.parent.is_relative_to(path)}
+        written = {file for out in earlier for file in written_files(out)}
+        for file in files:
+            if file != path and file.suffix.lower() not in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+                others[file.suffix.lower() or file.name] += 1
+            elif file not in written:
+                relative.setdefault(
+                    file, file.relative_to(path) if path.is_dir() else Path(file.name)
+                )
+    if not relative:
+        raise ValueError(f"There are no images or videos in {', '.join(map(str, paths))}.")
+    return dict(zip(relative, distinct_stems(list(relative.values())), strict=True)), others
+
+
+def distinct_stems(files: Sequence[Path]) -> list[str]:
+    """Drop each suffix, unless two files would then be one, as some file systems compare them.
+
+    >>> distinct_stems([Path("a.jpg"), Path("b/c.jpg"), Path("b/C.png"), Path("b/c.jpg")])
+    ['a', 'b/c.jpg', 'b/C.png', 'b/c.jpg_3']
+    """
+    counts = Counter(str(file.with_suffix("")).casefold() for file in files)
+    stems: dict[str, str] = {}
+    for file in files:
+        stem = file.name if counts[str(file.with_suffix("")).casefold()] > 1 else file.stem
+        while len(os.fsencode(stem)) > _NAME_BYTES:
+            stem = stem[:-1]
+        numbers = chain([""], (f"_{number}" for number in count(len(stems))))
+        names = ((file.parent / f"{stem}{number}").as_posix() for number in numbers)
+        name = next(name for name in names if name.casefold() not in stems)
+        stems[name.casefold()] = name
+    return list(stems.values())
+
+
+class Video:
+    """A video file's frames, in BGR. One that ends early raises ``ValueError`` at its end."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._capture = path, cv2.VideoCapture(str(path.resolve()))
+        self.fps = self._capture.get(cv2.CAP_PROP_FPS) or 25
+        self.expected = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        frames = 0
+        while (frame := self._capture.read()[1]) is not None:
+            frames += 1
+            yield frame
+        self._capture.release()
+        if not frames:
+            raise ValueError(f"{self.path} is not a video, or is damaged.")
+        if frames < 0.9 * self.expected - 1:  # some containers only estimate their length
+            raise ValueError(
+                f"{self.path} is damaged: it ends at frame {frames} of {self.expected}."
+            )

@@ -1,0 +1,62 @@
+"""Models that work by name. Their weights come from their publishers; we ship the calibration."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..engine.safe_loading import load_file
+
+DETR = "detr-resnet-50"
+DETR_CALIBRATION = Path(__file__).with_name(f"{DETR}.calibration")
+
+# From the names of Hugging Face's DETR to MMDetection's, applied in this order.
+_RENAMES = {
+    r"^model\.backbone\.conv_encoder\.model": "backbone",
+    r"^model\.input_projection": "neck.convs.0.conv",
+    r"^model\.query_position_embeddings": "query_embedding",
+    r"^model\.decoder\.layernorm": "decoder.post_norm",
+    r"^model\.": "",
+    r"self_attn_layer_norm": "norms.0",
+    r"encoder_attn_layer_norm": "norms.1",
+    r"^(encoder.*)final_layer_norm": r"\1norms.1",
+    r"final_layer_norm": "norms.2",
+    r"self_attn\.": "self_attn.attn.",
+    r"encoder_attn\.": "cross_attn.attn.",
+    r"fc1": "ffn.layers.0.0",
+    r"fc2": "ffn.layers.1",
+    r"^class_labels_classifier": "bbox_head.fc_cls",
+    r"^bbox_predictor\.layers\.0": "bbox_head.reg_ffn.layers.0.0",
+    r"^bbox_predictor\.layers\.1": "bbox_head.reg_ffn.layers.1",
+    r"^bbox_predictor\.layers\.2": "bbox_head.fc_reg",
+}
+# It has an output for each of COCO's ids, in use or not, and a last one for the background.
+_CLASS_ROWS = sorted(set(range(92)) - {0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+
+
+def detr_weights() -> dict[str, Tensor]:
+    """Download ``facebook/detr-resnet-50`` once, and name its weights as MMDetection does."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file as load_safetensors
+
+    try:
+        given = load_safetensors(hf_hub_download(f"facebook/{DETR}", "model.safetensors"))
+    except OSError as error:
+        cause = f"{DETR} has to be downloaded from huggingface.co once, and that failed."
+        raise ConnectionError(f"{cause} Is there a network?") from error
+    for name in [name for name in given if ".q_proj." in name]:
+        parts = [given.pop(name.replace("q_proj", f"{each}_proj")) for each in "qkv"]
+        given[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    weights = {}
+    for name, value in given.items():
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = value[_CLASS_ROWS] if "fc_cls" in name else value
+    return weights
+
+
+def detr_checkpoint() -> dict:
+    checkpoint = load_file(DETR_CALIBRATION)
+    checkpoint["state_dict"].update(detr_weights())
+    return checkpoint

@@ -1,1 +1,0 @@
-"""Workarounds for torch and the OpenMMLab stack, each with its reason."""

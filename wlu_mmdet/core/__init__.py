@@ -1,0 +1,1 @@
+"""Boxes, matching, AP and calibration. Nothing here needs MMDetection."""

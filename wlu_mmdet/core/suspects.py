@@ -1,0 +1,211 @@
+"""Find labels that are probably wrong.
+
+What a fault looks like depends on the detector and the data: a weak detector disagrees with many
+good labels. So we spoil copies of the labels at hand, learn to tell those from the originals by
+how they relate to the detections, and list the originals that look most like the copies.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from .calibration.ensemble import FOLDS, fit_ensemble
+from .errors import edge_sizes
+from .matching import Columns, rows_of
+
+KINDS = ("misplaced_edge", "wrong_class", "box_on_nothing", "missing_object")
+_FAULT_RATE = 0.01  # of each kind, for each label, before we have seen it
+_MIN_CHANCE, _MAX_DETECTIONS = 0.02, 300  # of those that are compared with an image's labels
+_MIN_LABELS, _PRIOR = 30, 3.0
+
+
+class Suspect(NamedTuple):
+    image: int
+    kind: str
+    score: float  # the chance of a fault, if one label in a hundred has one of this kind
+    label: int | None
+    box: list[float] | None
+    suggested_label: int | None
+    suggested_box: list[float] | None
+
+
+def find_suspects(detections: Columns, objects: Columns, limits: np.ndarray) -> list[Suspect]:
+    """Return those that are likelier to be faults than a label at random, the likeliest first.
+
+    Args:
+        limits: (images, 4) each image's width, height, width and height.
+    """
+    if (~objects["crowd"]).sum() < _MIN_LABELS:
+        return []
+    rng, of_labels, of_detections = np.random.default_rng(0), [], []
+    classes = objects["labels"][~objects["crowd"]]
+    for image, (seen, labelled) in enumerate(_by_image(detections, objects, len(limits))):
+        of_labels.append(_label_rows(image, seen, labelled, limits[image], classes, rng))
+        of_detections.append(_detection_rows(image, seen, labelled))
+    suspects = [*_label_faults(_joined(of_labels)), *_missing_objects(_joined(of_detections))]
+    return sorted(
+        (each for each in suspects if each.score > 5 * _FAULT_RATE), key=lambda s: -s.score
+    )
+
+
+def _by_image(detections: Columns, objects: Columns, count: int) -> Iterator[tuple]:
+    """Yield each image's likeliest detections, with one on nothing at the end, and its labels."""
+    boxes = detections["bboxes"]
+    guess = boxes[..., None] + 0.15 * edge_sizes(boxes)[..., None] * [-1, 1]
+    own = dict(images=detections["images"], bboxes=boxes, labels=detections["labels"])
+    own["chances"] = detections.get("probabilities", detections["scores"])
+    own["reaches"] = np.diff(detections.get("edge_intervals", guess))[..., 0] / 2 + 0.5
+    own = rows_of(own, np.lexsort((-own["chances"], own["images"])))
+    own = rows_of(own, own["chances"] > _MIN_CHANCE)
+    objects = rows_of(objects, objects["images"].argsort(kind="stable"))
+    blank = dict(images=[0], bboxes=[[-2, -2, -1, -1]], labels=[-1], chances=[0], reaches=[[1] * 4])
+    for image in range(count):
+        seen, labelled = (
+            np.arange(*t["images"].searchsorted([image, image + 1])) for t in (own, objects)
+        )
+        seen = seen[: max(_MAX_DETECTIONS, 2 * len(labelled))]
+        yield (
+            {k: np.concatenate([v[seen], blank[k]]) for k, v in own.items()},
+            rows_of(objects, labelled),
+        )
+
+
+def _overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the (A, B) IoU, the share of ``a`` that lies in ``b``, and that of ``b`` in ``a``."""
+    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
+    shared = sides.clip(min=0).prod(axis=2)
+    of_a, of_b = _areas(a)[:, None], _areas(b)
+    return shared / (of_a + of_b - shared), shared / of_a, shared / of_b
+
+
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2]).clip(min=0.1).prod(axis=1)
+
+
+def _logit(chances: np.ndarray) -> np.ndarray:
+    return np.log((chances + 0.01) / (1.01 - chances))
+
+
+def _spoilt(
+    labelled: Columns, limit: np.ndarray, classes: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the boxes and classes as they are, and then with each of the first three faults."""
+    boxes, labels, count = labelled["bboxes"], labelled["labels"], len(labelled["labels"])
+    moves = rng.uniform(0.15, 0.5, (count, 1)) * rng.choice([-1, 1], (count, 1))
+    moved = boxes + moves * edge_sizes(boxes) * np.eye(4)[rng.integers(4, size=count)]
+    # Half of the wrong names are common ones, and half are any.
+    renamed = np.where(
+        rng.random(count) < 0.5, *(rng.choice(c, count) for c in (classes, np.unique(classes)))
+    )
+    sizes = edge_sizes(boxes)[:, :2]
+    corners = rng.random((count, 2)) * (limit[:2] - sizes).clip(min=0)
+    all_boxes = [boxes, moved, boxes, np.hstack([corners, corners + sizes])]
+    return np.vstack(all_boxes).clip(0, limit), np.concatenate([labels, labels, renamed, labels])
+
+
+def _label_rows(
+    image: int,
+    seen: Columns,
+    labelled: Columns,
+    limit: np.ndarray,
+    classes: np.ndarray,
+    rng: np.random.Generator,
+) -> Columns:
+    """Describe each label, and its spoilt copies, by the detections that bear on it."""
+    labelled = rows_of(labelled, ~labelled["crowd"])
+    count, chances = len(labelled["labels"]), seen["chances"]
+    boxes, labels = _spoilt(labelled, limit, classes, rng)
+    kinds, sources = np.repeat(np.arange(4), count), np.tile(np.arange(count), 4)
+    ious, inside = _overlaps(boxes, seen["bboxes"])[:2]
+    same, rows = labels[:, None] == seen["labels"], np.arange(len(boxes))
+
+    # How well another label than the copy's original accounts for each detection.
+    claims = ious[:count] * same[:count]
+    second, first = np.sort(np.pad(claims, [(2, 0), (0, 0)]), axis=0)[-2:]
+    claimed: Any = np.where((claims[sources] == first) & (kinds < 3)[:, None], second, first)
+    support = chances * (1 - 0.9 * (claimed > ious))
+
+    sizes = edge_sizes(boxes).clip(min=1)
+    features = [np.log(sizes[:, :2]), np.log(_areas(boxes) / limit[:2].prod())]
+    features += [(ious**2 * chances).max(axis=1), (inside * same * chances).max(axis=1)]
+    picks = []
+    for weights in (same * ious**2, same * ious**8, ~same * ious**4):
+        picks.append(pick := (weights * support + 1e-9 * (seen["labels"] < 0)).argmax(axis=1))
+        errors = np.abs(boxes - seen["bboxes"][pick]) * (seen["labels"][pick] >= 0)[:, None]
+        features += [_logit(chances[pick]), ious[rows, pick], claimed[rows, pick]]
+        features += [
+            np.log(np.sort(errors / unit) + 0.03) for unit in (sizes, seen["reaches"][pick])
+        ]
+
+    own, other = picks[0], picks[2]
+    misses = np.abs(boxes - seen["bboxes"][own]) / seen["reaches"][own]
+    mended = np.where(np.eye(4)[misses.argmax(axis=1)] > 0, seen["bboxes"][own], boxes)
+    table = dict(features=np.column_stack(features), kinds=kinds, labels=labels, bboxes=boxes)
+    table |= dict(mended=mended, other_labels=seen["labels"][other], own_labels=seen["labels"][own])
+    table["images"] = np.full(len(boxes), image)
+    changed = (np.abs(boxes - boxes[sources]) > 0.1 * sizes).any(axis=1) | (
+        labels != labels[sources]
+    )
+    return rows_of(table, (kinds == 0) | changed)
+
+
+def _detection_rows(image: int, seen: Columns, labelled: Columns) -> Columns:
+    """Describe each detection without a label, and each with one as if that were missing."""
+    seen = rows_of(seen, seen["labels"] >= 0)
+    ious, inside, holds = _overlaps(seen["bboxes"], labelled["bboxes"])
+    same, crowd = seen["labels"][:, None] == labelled["labels"], labelled["crowd"]
+    fits = (ious >= 0.5) & same & ~crowd
+    owns = fits & (fits.cumsum(axis=0) == 1)  # the likeliest detection of each label
+    owns &= owns.cumsum(axis=1) == 1
+    kept = ~owns & ~crowd
+    overlaps = [ious * same * kept, ious * kept, inside * same * kept, holds * same * kept]
+    overlaps += [inside * kept, inside * same * crowd]
+    among, within, _ = (np.tril(x, -1) * seen["chances"] for x in _overlaps(*[seen["bboxes"]] * 2))
+    features = [_logit(seen["chances"]), np.log(edge_sizes(seen["bboxes"])[:, :2] + 1)]
+    features += [each.max(axis=1, initial=0) for each in (*overlaps, among, within)]
+    table = dict(features=np.column_stack(features), kinds=owns.any(axis=1).astype(int))
+    table |= dict(labels=seen["labels"], bboxes=seen["bboxes"], images=np.full(len(ious), image))
+    return rows_of(table, owns.any(axis=1) | (~fits.any(axis=1) & (seen["chances"] > 0.1)))
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _chances(table: Columns, kinds: int) -> tuple[Columns, np.ndarray]:
+    """Return the real rows, and for each the (kinds - 1) chances of a fault."""
+    real = table["kinds"] == 0
+    if real.all() or not real.any():
+        return rows_of(table, real), np.zeros((real.sum(), kinds - 1))
+    targets = torch.from_numpy(table["kinds"]).long()
+
+    def losses(logits: Tensor, rows: Tensor) -> Tensor:
+        return cross_entropy(logits.mT, targets[rows].expand(FOLDS, -1), reduction="none")
+
+    inputs = [torch.from_numpy(table[name]) for name in ("features", "labels", "images")]
+    _, logits = fit_ensemble(inputs[0].float(), inputs[1], inputs[2] % FOLDS, losses, kinds, _PRIOR)
+    logits[:, 1:] += np.log(_FAULT_RATE)  # we made a copy of every label
+    return rows_of(table, real), logits.softmax(dim=1).numpy()[real, 1:]
+
+
+def _label_faults(table: Columns) -> Iterator[Suspect]:
+    rows, chances = _chances(table, kinds=4)
+    chances[:, :2] *= np.stack([rows["own_labels"], rows["other_labels"]], axis=1) >= 0
+    for row, kind in enumerate(chances.argmax(axis=1)):
+        label, box = int(rows["labels"][row]), rows["bboxes"][row].tolist()
+        mends = [(label, rows["mended"][row].tolist()), (int(rows["other_labels"][row]), box)]
+        mend = mends[kind] if kind < 2 else (None, None)
+        yield Suspect(
+            int(rows["images"][row]), KINDS[kind], float(chances[row].sum()), label, box, *mend
+        )
+
+
+def _missing_objects(table: Columns) -> Iterator[Suspect]:
+    rows, chances = _chances(table, kinds=2)
+    columns = (rows[name].tolist() for name in ("images", "labels", "bboxes"))
+    for chance, image, label, box in zip(chances[:, 0].tolist(), *columns, strict=True):
+        yield Suspect(image, KINDS[3], chance, None, None, label, box)

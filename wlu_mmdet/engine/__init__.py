@@ -1,0 +1,1 @@
+"""What runs models inside MMEngine: runner, hooks, metrics, inference, and workarounds."""

@@ -1,0 +1,118 @@
+"""A config's labelled images, loaded as they are at test time."""
+
+import copy
+import filecmp
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from mmdet.registry import DATASETS
+from mmengine.config import Config, ConfigDict
+from mmengine.dataset import BaseDataset, pseudo_collate
+from mmengine.registry import init_default_scope
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from ..datasets.pipelines import inference_loader, innermost, leaves
+from .logs import quietly
+
+
+def labelled_images(cfg: Config, split: str) -> BaseDataset:
+    """Build the images of ``cfg.<split>_dataloader``, each once, with the test pipeline."""
+    if not (loader := cfg.get(f"{split}_dataloader")):
+        raise ValueError(f"The config has no {split}_dataloader.")
+    parts = [_built(cfg, split, settings) for settings in leaves(loader)]
+    files = ", ".join(dict.fromkeys(str(part.ann_file) for part in parts))
+    if not sum(map(len, parts)):
+        raise ValueError(f"{files} has no usable images.")
+    if len(parts) == 1:
+        return parts[0]
+    if len({tuple(part.metainfo["classes"]) for part in parts}) > 1:
+        raise ValueError(f"{split}_dataloader joins datasets whose classes differ: {files}.")
+    joined, infos = parts[0], [part.get_data_info(i) for part in parts for i in range(len(part))]
+    joined.data_list = list({info["img_path"]: info for info in infos}.values())
+    joined.serialize_data, joined.ann_file = False, files
+    return joined
+
+
+def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
+    init_default_scope("mmdet")
+    settings, tested = copy.deepcopy(settings), innermost(inference_loader(cfg))
+    if "type" not in settings:  # a calib_dataloader need only say where its images are
+        settings.update(
+            type="WLUDataset", metainfo=settings.get("metainfo", tested.get("metainfo"))
+        )
+    settings.pipeline = tested.pipeline
+    try:
+        with quietly():
+            return DATASETS.build(settings)
+    except FileNotFoundError as error:
+        hint = f"Point {split}_dataloader.dataset at your data, in the config or by --cfg-options."
+        raise FileNotFoundError(f"{str(error).rstrip('.')}. {hint}") from error
+
+
+def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) -> list[Path]:
+    """List those of ``images`` that ``datasets`` have too, in this folder or copied to another."""
+
+    def paths(dataset: BaseDataset) -> Iterator[Path]:
+        files = (Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset)))
+        return filter(Path.is_file, files)
+
+    known = defaultdict(list)  # by name, so that few files are ever compared
+    for settings in datasets:
+        try:
+            dataset = _built(cfg, "train", ConfigDict(settings))
+        except (OSError, ValueError):  # a model is often used far from its data
+            source = settings.get("ann_file", "A dataset")
+            print(f"{source} cannot be read, so the model may know these images.", file=sys.stderr)
+            continue
+        for path in paths(dataset):
+            known[path.resolve().name].append(path)
+    return [
+        path
+        for path in paths(images)
+        if any(filecmp.cmp(path, other, shallow=False) for other in known[path.resolve().name])
+    ]
+
+
+def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
+    loader = cfg.get("train_dataloader")
+    return shared_images(cfg, images, leaves(loader) if loader else cfg.get("trained_on", []))
+
+
+def require_unseen(cfg: Config, images: BaseDataset) -> None:
+    """Raise ``ValueError`` if the config trains on these images."""
+    if seen := training_images_among(cfg, images):
+        raise ValueError(
+            f"{len(seen)} calibration images, such as {seen[0]}, are training images too. "
+            "Intervals from those would be too narrow."
+        )
+
+
+def split_off(count: int, *shares: float, at_most: int | None = None) -> list[list[int]]:
+    """Deal ``range(count)`` into seeded parts with these shares, and a last part with the rest."""
+    rows = np.random.default_rng(0).permutation(count)[:at_most]
+    cuts = np.cumsum([max(round(share * len(rows)), 1) for share in shares], dtype=int)
+    if cuts.max(initial=0) >= len(rows):
+        raise ValueError(f"{len(rows)} images are too few to split into {len(shares) + 1} parts.")
+    return [sorted(part.tolist()) for part in np.split(rows, cuts)]
+
+
+def batches(
+    cfg: Config, dataset: BaseDataset, rows: Sequence[int], title: str = ""
+) -> Iterator[dict]:
+    """Load some images in order, with a progress bar.
+
+    Batches are those of the config's test loader, because padding changes a network's outputs.
+    """
+    settings = inference_loader(cfg)
+    loader = DataLoader(
+        dataset,
+        settings.get("batch_size", 1),
+        sampler=rows,
+        num_workers=settings.get("num_workers", 0),
+        collate_fn=pseudo_collate,
+    )
+    return iter(tqdm(loader, title, mininterval=1, leave=False, disable=not title))

@@ -1,0 +1,178 @@
+"""``CocoMetric`` on labels that are read as ``WLUDataset`` reads them."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mmdet.datasets.api_wrappers import COCO
+from mmdet.evaluation import CocoMetric
+from mmdet.registry import METRICS
+from mmengine.fileio import dump, load
+from mmengine.logging import print_log
+from tabulate import tabulate
+
+from ...core.matching import Columns, detection_limit, match, objects_table, stacked
+from ...core.precision import class_precisions
+from ...datasets.dataset import instances_of
+from ...datasets.inspection import turned
+from ...datasets.labels import Box, Labels, match_classes
+from .ground_truth import labels_of_samples, load_ground_truth
+
+# Each figure's range of areas, and its one IoU threshold, if it is not the mean of all.
+_USUAL = dict(
+    mAP=("all", None),
+    mAP_50=("all", 0.5),
+    mAP_75=("all", 0.75),
+    mAP_s=("small", None),
+    mAP_m=("medium", None),
+    mAP_l=("large", None),
+)
+
+
+@METRICS.register_module()
+class WLUCocoMetric(CocoMetric):
+    """``CocoMetric`` for boxes, with classes matched by name, on the images that were evaluated.
+
+    Results that it writes with ``outfile_prefix`` have the file's own image and category ids.
+
+    Where an image has over 100 objects of a class, COCO's limit on detections rises to fit them.
+
+    Args:
+        img_dir: The dataset's image folder.
+        split: As for ``WLUDataset``, like ``voc_origin``, ``ignore_classes`` and ``omit_classes``.
+    """
+
+    def __init__(
+        self,
+        ann_file: str,
+        split: str | None = None,
+        img_dir: str | None = None,
+        voc_origin: int | None = None,
+        ignore_classes: Sequence[str] = (),
+        omit_classes: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if "segm" in self.metrics:
+            raise ValueError("WLUCocoMetric reads no masks. Use CocoMetric for `segm`.")
+        self.labels = load_ground_truth(ann_file, split, img_dir, voc_origin, self.backend_args)
+        self.left_out = (ignore_classes, omit_classes)
+        self._stock_limits = "proposal_nums" not in kwargs
+        self._coco_api = COCO()  # with none, the stock code would look for labels in the samples
+
+    @CocoMetric.dataset_meta.setter
+    def dataset_meta(self, meta: dict) -> None:
+        self._dataset_meta = meta
+        # This fails now, not after training.
+        self.class_map = match_classes(self.labels, meta["classes"], *self.left_out)
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
+        for sample in data_samples:
+            super().process(data_batch, [sample])
+            self.results[-1][0]["img_path"] = sample.get("img_path")
+
+    def compute_metrics(self, results: list) -> dict[str, float]:
+        # pycocotools gets ids of our own: it loses id 0, and sorts classes by theirs. Images stay
+        # in the order of their ids, which settles tied scores.
+        results = sorted(results, key=lambda pair: (isinstance(i := pair[0]["img_id"], str), i))
+        labels = labels_of_samples(
+            self.labels, [(gt["img_id"], gt["img_path"]) for gt, _ in results]
+        )
+        numbered = [(gt, {**own, "img_id": i}) for i, (gt, own) in enumerate(results)]
+        metrics, stock = {}, copy.copy(self)
+        if self._stock_limits and "bbox" in self.metrics and not self.format_only:
+            objects = objects_table([instances_of(each, self.class_map) for each in labels.images])
+            metrics = self._usual_metrics([own for _, own in results], objects)
+            stock.proposal_nums = [100, 300, max(detection_limit(objects), 1000)]
+            if recalls := [item for item in self.metric_items or () if item not in _USUAL]:
+                stock.metric_items, stock.classwise = recalls, False
+            else:
+                stock.metrics = [name for name in self.metrics if name != "bbox"]
+        if stock.metrics or self.outfile_prefix:
+            stock._coco_api = coco = self._as_coco(labels)
+            stock.img_ids, stock.cat_ids = coco.get_img_ids(), coco.get_cat_ids()
+            metrics |= CocoMetric.compute_metrics(stock, numbered)
+        if self.outfile_prefix:
+            self._restore_ids(f"{self.outfile_prefix}.bbox.json", labels)
+        # `save_best="auto"` follows the first key, which must not be one class's.
+        return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("_precision")))
+
+    def _usual_metrics(self, predictions: list[dict], objects: Columns) -> dict[str, float]:
+        """Give pycocotools' six APs, and each class's, in a fraction of its time.
+
+        A recall among the ``metric_items`` gets its place in the order, and NaN.
+        """
+        keys = ("bboxes", "scores", "labels")
+        detections = stacked([{key: each[key] for key in keys} for each in predictions])
+        ious, limit = np.array(self.iou_thrs), detection_limit(objects)
+
+        @functools.cache
+        def by_class(area: str, limit: int) -> dict[int, np.ndarray]:
+            matches = match(detections, objects, self.iou_thrs, area, limit)
+            return class_precisions(matches, np.ones((1, len(predictions))))
+
+        def mean(aps: list[np.ndarray], iou: float | None) -> float:
+            values = np.reshape(aps, (-1, len(ious)))[:, ious == iou if iou else slice(None)]
+            return round(float(values.mean()), 3) if values.size else -1.0
+
+        def row(classes: Sequence[int]) -> list[float]:
+            # As in MMDetection, the first counts 100 detections and the others 1,000.
+            limits = [limit, *[max(limit, 1000)] * 5]
+            cells = zip(_USUAL.values(), limits, strict=True)
+            tables = [(by_class(area, most), iou) for (area, iou), most in cells]
+            return [mean([aps[c] for c in classes if c in aps], iou) for aps, iou in tables]
+
+        names = self.dataset_meta["classes"]
+        overall = dict(zip(_USUAL, row(range(len(names))), strict=True))
+        metrics = {f"bbox_{key}": overall.get(key, np.nan) for key in self.metric_items or _USUAL}
+        rows: list[list] = [["all", *overall.values()]]
+        for label, name in enumerate(names if self.classwise else ()):
+            rows.append([name, *row([label])])
+            metrics[f"{name}_precision"] = rows[-1][1] if rows[-1][1] >= 0 else np.nan
+        print_log(f"\n{tabulate(rows, ['category', *_USUAL], floatfmt='.3f')}", "current")
+        copypaste = " ".join(f"{value:.3f}" for value in overall.values())
+        print_log(f"bbox_mAP_copypaste: {copypaste}", "current")
+        return metrics
+
+    def _as_coco(self, labels: Labels) -> COCO:
+        boxes = [
+            (i, *pair)
+            for i, image in enumerate(labels.images)
+            for pair in self.class_map.boxes(image)
+        ]
+        coco = COCO()
+        coco.dataset = dict(
+            info={},
+            images=[dict(id=i) for i in range(len(labels.images))],
+            categories=[dict(id=i, name=n) for i, n in enumerate(self.dataset_meta["classes"])],
+            annotations=[
+                dict(
+                    id=number,
+                    image_id=image,
+                    category_id=label,
+                    bbox=list(box[:4]),
+                    area=box.area or box.width * box.height,
+                    iscrowd=int(box.crowd),
+                )
+                for number, (image, box, label) in enumerate(boxes, 1)
+            ],
+        )
+        coco.createIndex()
+        return coco
+
+    def _restore_ids(self, path: str, labels: Labels) -> None:
+        """Rewrite results in the file's terms. A class that it lacks has no id, and is left out."""
+        counts, places = self.labels.class_counts(), self.class_map.places
+        ids = {places[n]: labels.category_ids[n] for n in sorted(places, key=counts.__getitem__)}
+        records = [record for record in load(path) if record["category_id"] in ids]
+        for record in records:
+            image = labels.images[record["image_id"]]
+            record.update(image_id=image.id, category_id=ids[record["category_id"]])
+            if image.size and image.turned != 1:
+                back = {6: 8, 8: 6}.get(image.turned, image.turned)
+                record["bbox"] = turned(
+                    Box._make([*record["bbox"], "", False, None]), back, image.size
+                )[:4]
+        dump(records, path)

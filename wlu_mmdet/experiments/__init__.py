@@ -1,0 +1,1 @@
+"""The ablation, the benchmark and the demo. Only the command line imports them."""

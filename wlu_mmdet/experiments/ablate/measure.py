@@ -1,0 +1,139 @@
+"""The numbers of an ablation, as plain data. Accuracies are in points, out of 100."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.dataset import BaseDataset, pseudo_collate
+from torch.utils.flop_counter import FlopCounterMode
+from tqdm import tqdm
+
+from ...core.errors import (
+    false_positives_to_find,
+    positives_at_score,
+    rank_correlations,
+    uncertainty_and_error,
+)
+from ...core.matching import match
+from ...core.precision import average_precision, resamples, with_interval
+from ...engine.metrics.uncertainty import IOUS
+from ...engine.running import Outputs
+from ...engine.timing import milliseconds_per_image
+from ...postprocess.rescore import DELTAS
+from .trials import Trial
+
+FIXED_SCORE = 0.3
+
+
+@dataclass
+class Variant:
+    """A row with its trained models, one per seed."""
+
+    name: str
+    trials: Sequence[Trial]
+    test_cfg: dict[str, Any]
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def accuracy(variants: Sequence[Variant], references: Sequence[str]) -> list[dict[str, Any]]:
+    """Give each row's AP, and its gain over each reference row on the same images and seeds."""
+    weights = resamples(len(variants[0].trials[0].test))
+    aps = {  # (seeds, resamples, thresholds)
+        variant.name: np.stack(
+            [
+                100 * average_precision(t.test.match(variant.test_cfg), weights)
+                for t in variant.trials
+            ]
+        )
+        for variant in tqdm(variants, "Bootstrap", leave=False)
+    }
+
+    def gain(name: str, reference: str) -> dict[str, Any]:
+        gains = (aps[name] - aps[reference]).mean(axis=2)
+        spread = float(gains[:, 0].std(ddof=1)) if len(gains) > 1 else None
+        by_seed = gains[:, 0].tolist()
+        return dict(with_interval(gains.mean(axis=0)), seed_std=spread, by_seed=by_seed)
+
+    return [
+        dict(
+            mAP=ap[:, 0].mean(),
+            **{f"AP{50 + 5 * i}": ap[:, 0, i].mean() for i in (0, 5, 8)},
+            gains={reference: gain(name, reference) for reference in references},
+        )
+        for name, ap in aps.items()
+    ]
+
+
+def false_positives(variants: Sequence[Variant]) -> list[dict[str, Any]]:
+    """Count, at each of ``IOUS`` and as means over seeds, at a fixed score and at equal recall.
+
+    That recall is the first row's at the fixed score, or less if some row never gets there.
+    """
+    by_seed = []
+    for seed in range(len(variants[0].trials)):
+        rows = [v.trials[seed].test.match(v.test_cfg, IOUS) for v in variants]
+        reachable = np.min([positives_at_score(row, 0)[0] for row in rows], axis=0)
+        wanted = np.minimum(positives_at_score(rows[0], FIXED_SCORE)[0], reachable)
+        by_seed.append(
+            [
+                [
+                    *positives_at_score(row, FIXED_SCORE),
+                    wanted,
+                    false_positives_to_find(row, wanted),
+                ]
+                for row in rows
+            ]
+        )
+    names = ("true_at_score", "false_at_score", "true_at_recall", "false_at_recall")
+    return [dict(zip(names, row, strict=True)) for row in np.mean(by_seed, axis=0).tolist()]
+
+
+@torch.no_grad()
+def costs(variants: Sequence[Variant], images: BaseDataset) -> list[dict[str, Any]]:
+    """Count parameters and FLOPs, and time one image from the network's input to detections."""
+    rows, models = [], []
+    for variant in variants:
+        model: Any = variant.trials[0].model()
+        model.cfg.model.test_cfg = variant.test_cfg
+        model.adopt_calibration(None, model.cfg)  # no row pays for intervals
+        with FlopCounterMode(display=False) as counter:
+            model.test_step(pseudo_collate([images[0]]))
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        rows.append(dict(parameters=parameters, flops=counter.get_total_flops()))
+        models.append(model)
+    times = milliseconds_per_image(models, images)
+    return [dict(row, ms=ms) for row, ms in zip(rows, times, strict=True)]
+
+
+def uncertainty(variant: Variant) -> dict[str, Any]:
+    """Relate the first seed's uncertainty to its errors, in ten equally full bins of error."""
+    matches = variant.trials[0].test.match(variant.test_cfg, [0.5])
+    correlations, curves = rank_correlations(matches), {}
+    for name, (stds, errors) in uncertainty_and_error(matches).items():
+        bins = [rows for rows in np.array_split(errors.argsort(), 10) if len(rows)]
+        curves[name] = dict(
+            rank_correlation=correlations[name],
+            error=[float(errors[rows].mean()) for rows in bins],
+            std=[float(stds[rows].mean()) for rows in bins],
+        )
+    return curves
+
+
+def delta_sweep(variant: Variant) -> list[dict[str, float]]:
+    """Give mAP, AP75 and APm at each delta, as means over seeds."""
+
+    def scores(outputs: Outputs, test_cfg: Mapping[str, Any]) -> list[float]:
+        detections = outputs.detect(test_cfg)
+        ap, medium = (
+            average_precision(match(detections, outputs.objects, area=a)) for a in ("all", "medium")
+        )
+        return [ap.mean(), ap[5], medium.mean()]
+
+    sweep = []
+    for delta in tqdm(DELTAS, "Delta", leave=False):
+        test_cfg = {**variant.test_cfg, "rescore": dict(type="UncertaintyScore", delta=delta)}
+        means = 100 * np.mean([scores(trial.test, test_cfg) for trial in variant.trials], axis=0)
+        sweep.append(dict(delta=delta, mAP=means[0], AP75=means[1], APm=means[2]))
+    return sweep

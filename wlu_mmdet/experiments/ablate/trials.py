@@ -1,0 +1,138 @@
+"""Train each distinct model of an ablation once, and keep what it gave."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from ...apis.loading import load_detector, plugin_config
+from ...core.files import replacing
+from ...datasets.pipelines import innermost
+from ...engine.checkpoints import latest_checkpoint
+from ...engine.configs.files import copy_config
+from ...engine.data import labelled_images, split_off
+from ...engine.progress import train
+from ...engine.running import Outputs, run_model
+from ...engine.safe_loading import load_file
+from ...models import WLUDetector
+from ...postprocess import BoxTable, ImageSizes
+
+TUNING_SHARE = 0.15
+_WEIGHT_STEP, _MAX_STEPS = 4, 3
+_DECISIVE = (
+    *("model", "train_dataloader", "test_dataloader", "train_cfg", "optim_wrapper"),
+    *("param_scheduler", "auto_scale_lr", "custom_hooks", "randomness", "load_from", "total_batch"),
+)
+
+
+@dataclass
+class Trial:
+    """A trained model, and its outputs on the tuning split and on the test data."""
+
+    cfg: Config
+    checkpoint: Path
+    tuning: Outputs | None
+    test: Outputs
+
+    def model(self) -> WLUDetector:
+        return load_detector(plugin_config(self.cfg), self.checkpoint)
+
+
+class Trials:
+    """The models of one config, in folders named after all that their training depends on."""
+
+    def __init__(self, cfg: Config, folder: Path) -> None:
+        self.cfg, self.folder = copy_config(cfg), folder
+        self.train_images = labelled_images(cfg, "train")
+        self.test_images = labelled_images(cfg, "test")
+        self.tuning_rows, fit_rows = split_off(len(self.train_images), TUNING_SHARE)
+
+        # `indices` counts in the whole file, so our rows go through the config's own selection.
+        dataset = innermost(self.cfg.train_dataloader)
+        chosen = dataset.get("indices")
+        if isinstance(chosen, int):
+            chosen = range(chosen) if chosen >= 0 else range(-len(self.train_images), 0)
+        dataset.indices = [chosen[row] for row in fit_rows] if chosen else fit_rows
+        self.cfg.val_cfg = self.cfg.val_dataloader = self.cfg.val_evaluator = None
+        self.cfg.default_hooks.checkpoint.pop("save_best", None)
+        self.cfg.model.type = "WLUDetector"
+        self.cfg.model.pop("variance_branch", None)
+        self.cfg.model.test_cfg.pop("correct_edges", None)
+        self.cfg.model.test_cfg.rescore = None
+        self.cfg.model.test_cfg.nms = dict(iou_threshold=cfg.model.test_cfg.nms.iou_threshold)
+        self.cfg.pop("work_dir", None)
+
+    def get(self, head: Mapping[str, Any], weight: float, seed: int) -> Trial:
+        """Return the model with these keys of ``bbox_head``, and train it unless that is done."""
+        cfg = copy_config(self.cfg)
+        for option in ("weigh_by_size", "scale_gradient"):
+            cfg.model.bbox_head.pop(option, None)
+        for key, value in head.items():
+            is_loss = key.startswith("loss_")
+            cfg.model.bbox_head[key] = {**value, "loss_weight": float(weight)} if is_loss else value
+        cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
+        name = f"{cfg.model.bbox_head.loss_wh.type}-weight{weight:g}-seed{seed}"
+        folder = self.folder / f"{name}-{self._digest(cfg)}"
+
+        checkpoint, stored = folder / "model.pth", folder / "outputs.pth"
+        if not checkpoint.exists():
+            _train(cfg, checkpoint, name)
+        if not stored.exists():
+            model = load_detector(cfg, checkpoint)
+            tuning = run_model(model, cfg, self.train_images, "Tuning split", self.tuning_rows)
+            test = run_model(model, cfg, self.test_images, "Test data")
+            with replacing(stored) as scratch:
+                torch.save(
+                    [(o.candidates.columns(), tuple(o.sizes), o.objects) for o in (tuning, test)],
+                    scratch,
+                )
+        tuning, test = (
+            Outputs(BoxTable(**columns), ImageSizes(*sizes), objects)
+            for columns, sizes, objects in load_file(stored)
+        )
+        return Trial(cfg, checkpoint, tuning, test)
+
+    def tune_weight(self, head: Mapping[str, Any]) -> dict[float, float]:
+        """Climb from the loss's own weight, and return the tuning split's mAP at each one tried."""
+        tried: dict[float, float] = {}
+
+        def score(weight: float) -> float:
+            if weight not in tried:
+                tuning = self.get(head, weight, seed=0).tuning
+                assert tuning is not None
+                tried[weight] = tuning.mean_ap(self.cfg.model.test_cfg)
+            return tried[weight]
+
+        weight = head["loss_wh"]["loss_weight"]
+        for factor in (_WEIGHT_STEP, 1 / _WEIGHT_STEP):  # after a climb, the way back is known
+            for _ in range(_MAX_STEPS):
+                if score(weight) >= score(weight * factor):
+                    break
+                weight *= factor
+        return dict(sorted(tried.items()))
+
+    def _digest(self, cfg: Config) -> str:
+        settings = {key: value for key, value in cfg.to_dict().items() if key in _DECISIVE}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        for file in (self.train_images.ann_file, self.test_images.ann_file, cfg.get("load_from")):
+            if file and Path(file).is_file():
+                digest.update(Path(file).read_bytes())
+        return digest.hexdigest()[:8]
+
+
+def _train(cfg: Config, checkpoint: Path, title: str) -> None:
+    cfg = copy_config(cfg)
+    work_dir = checkpoint.parent / "training"
+    cfg.work_dir = str(work_dir)
+    if latest_checkpoint(work_dir):
+        cfg.resume, cfg.load_from = True, None
+    model = train(cfg, title).model
+    with replacing(checkpoint) as scratch:
+        torch.save(dict(state_dict=model.state_dict()), scratch)
+    for large in [work_dir / "last_checkpoint", *work_dir.glob("*.pth")]:
+        large.unlink(missing_ok=True)

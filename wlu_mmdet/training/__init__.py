@@ -1,1 +1,0 @@
-"""MMEngine's runner, loop and hooks, mended for CPUs, few devices and long runs."""

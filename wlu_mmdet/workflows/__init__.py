@@ -1,1 +1,0 @@
-"""What each `wlu` command does, as plain functions."""
