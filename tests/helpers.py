@@ -15,9 +15,12 @@ from mmengine.hooks import Hook
 from mmengine.structures import InstanceData
 
 import wlu_mmdet
-from wlu_mmdet.core.calibration.fit import Examples, fit_calibration, fit_ranker
-from wlu_mmdet.core.coverage import Coverage
+from wlu_mmdet.core.calibration.calibrator import Calibrator
+from wlu_mmdet.core.calibration.fit import Examples, fit_ranker
+from wlu_mmdet.core.table import BoxTable
+from wlu_mmdet.models.plan import Plan
 from wlu_mmdet.models.sources import Batch
+from wlu_mmdet.postprocess.pipeline import PostProcessor
 
 ROOT = Path(__file__).parents[1]
 
@@ -144,11 +147,19 @@ def recorded_training(cfg):
 
 
 @torch.no_grad()
-def stand_in_calibration(model, images):
-    """A calibration that takes the model's own detections for objects."""
-    source, steps, _ = model.wlu_plan()
+def stand_in_calibrator(model, images):
+    """A calibrator that takes the model's own detections for objects."""
     batch = Batch.of(images[:1], [sample()])
-    detections = source.detect(model, batch, steps)
+    detections = model.wlu_plan().detect(model, batch)
     ones = torch.ones(len(detections.scores), 10)
     examples = Examples(detections, batch.sizes, ones > 0, ones[:, 0], ones[:, :4])
-    return fit_calibration(fit_ranker(examples), Coverage(0.5))[0]
+    return Calibrator(level=0.5).fit_ranking(fit_ranker(examples))
+
+
+def table(**columns):
+    return BoxTable(**{"scores": None, **columns})
+
+
+def plain_plan(calibrator=None, **keys):
+    """A plan for candidates that come from no detector."""
+    return Plan(None, PostProcessor(**keys), calibrator)

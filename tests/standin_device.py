@@ -1,4 +1,4 @@
-"""An accelerator that computes on the CPU, but refuses to mix devices as CUDA does.
+"""An gpu that computes on the CPU, but refuses to mix devices as CUDA does.
 
 Call ``install`` first thing in a process of its own. It needs torch 2.10 or newer.
 """

@@ -5,11 +5,12 @@ import pytest
 import torch
 from helpers import build_model, load_config, scene_options
 
-from wlu_mmdet.engine.running import Outputs
+from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.experiments.ablate import ablate, measure, trials
 from wlu_mmdet.experiments.ablate import command as workflow
 from wlu_mmdet.experiments.ablate.rows import BASELINE, PAPER, TRAINED_ROWS, TUNED_BASELINE
 from wlu_mmdet.experiments.ablate.trials import Trials
+from wlu_mmdet.postprocess.pipeline import PostProcessor
 from wlu_mmdet.report.ablation import html_page
 
 
@@ -73,10 +74,11 @@ def test_the_tuning_split_is_cut_from_the_configs_own_images(cfg, tmp_path):
 )
 def test_the_weight_climbs_to_the_best(best, tried, cfg, tmp_path, monkeypatch):
     def get(self, head, weight, seed):
-        return trials.Trial(cfg, None, Outputs(weight, None, None), None)
+        return trials.Trial(cfg, None, LabelledBoxes(weight, None, None), None)
 
     monkeypatch.setattr(Trials, "get", get)
-    monkeypatch.setattr(Outputs, "mean_ap", lambda self, _: -abs(self.candidates - best))
+    monkeypatch.setattr(PostProcessor, "__call__", lambda self, boxes, sizes: boxes)
+    monkeypatch.setattr(LabelledBoxes, "mean_ap", lambda self: -abs(self.boxes - best))
     assert list(Trials(cfg, tmp_path).tune_weight(TRAINED_ROWS[0].head)) == tried
 
 

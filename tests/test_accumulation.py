@@ -11,7 +11,7 @@ from mmengine.runner import Runner
 from wlu_mmdet import WLURunner
 from wlu_mmdet.engine.configs.files import copy_config
 from wlu_mmdet.engine.configs.text import config_text
-from wlu_mmdet.engine.install import to_channels_last
+from wlu_mmdet.engine.layout import to_channels_last
 from wlu_mmdet.engine.safe_loading import load_file
 
 

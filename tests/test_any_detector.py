@@ -23,14 +23,14 @@ from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.engine.configs.text import config_text
 from wlu_mmdet.engine.running import earliest_source
 from wlu_mmdet.models.sources import Batch
-from wlu_mmdet.postprocess.keys import box_section
-from wlu_mmdet.postprocess.pipeline import fusing, with_keys
+from wlu_mmdet.postprocess.keys import with_keys
+from wlu_mmdet.postprocess.pipeline import PostProcessor
 
 KINDS = dict(
-    faster=("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", "BeforeSuppression"),
-    cascade=("cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", "BeforeSuppression"),
-    mask=("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", "BeforeSuppression"),
-    tood=("tood/tood_r50_fpn_1x_coco.py", "BeforeSuppression"),
+    faster=("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", "BeforeNMS"),
+    cascade=("cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", "BeforeNMS"),
+    mask=("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", "BeforeNMS"),
+    tood=("tood/tood_r50_fpn_1x_coco.py", "BeforeNMS"),
     grid=("grid_rcnn/grid-rcnn_r50_fpn_gn-head_2x_coco.py", "FinalBoxes"),  # moves boxes after NMS
     detr=("detr/detr_r50_8xb2-150e_coco.py", "FinalBoxes"),
     retinanet=("retinanet/retinanet_r50_fpn_1x_coco.py", "Decoded"),
@@ -56,6 +56,10 @@ def small(name):
     if "rpn" in cfg.model.test_cfg:
         cfg.model.test_cfg.rpn.update(max_per_img=40, nms=dict(type="nms", iou_threshold=0.9))
     return cfg
+
+
+def fusing(test_cfg):
+    return PostProcessor.parse(test_cfg).with_nms("MNMS").nms
 
 
 def built(cfg, **keys):
@@ -87,7 +91,10 @@ def test_with_every_step_off_it_is_the_stock_detector(name):
             dict(expected.pred_instances.items()),
         )
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    assert type(earliest_source(ours, [Batch.of(*batch())])).__name__ == KINDS[name][1]
+    assert (
+        type(earliest_source(ours, ours.wlu_plan(), [Batch.of(*batch())])).__name__
+        == KINDS[name][1]
+    )
 
 
 @torch.no_grad()
@@ -114,7 +121,7 @@ def test_a_distilled_detector_predicts(tmp_path):
 def test_fusion_is_m_nms_of_the_boxes_before_suppression(name):
     cfg = small(name)
     nms = fusing(cfg.model.test_cfg)
-    candidates = built(cfg, nms=None, max_per_img=10**6).own_predict(*batch(), True)[1]
+    candidates = built(cfg, nms=None, max_per_img=10**6).stock_predict(Batch.of(*batch()))[1]
     expected = MNMS(nms["iou_threshold"])(candidates.pred_instances)
     boxes = expected.bboxes.relu().minimum(torch.tensor([256, 192] * 2))
     boxes = boxes[(boxes[:, 2:] > boxes[:, :2]).all(dim=1)][:12]
@@ -157,7 +164,7 @@ def test_a_key_that_nothing_would_read_is_refused(name, test_cfg, message):
 def test_our_keys_count_in_either_place(key):
     cfg = small("faster")
     cfg.merge_from_dict({"model.type": "WLUDetector", f"{key}.nms.type": "MNMS"})
-    assert MODELS.build(cfg.model).wlu_plan().steps.suppress == MNMS(0.5)
+    assert MODELS.build(cfg.model).wlu_plan().post.suppressor == MNMS(0.5)
 
 
 @torch.no_grad()
@@ -210,7 +217,6 @@ def home_made(demo_dir, tmp_path):
     cfg = load_config(demo_dir / "config.py")
     inner = {**cfg.model.to_dict(), "type": "YOLOV3"}
     inner.pop("base", None)
-    del box_section(inner["test_cfg"])["intervals"]
     cfg.model = dict(type="HomeMade", inner=inner, data_preprocessor=inner["data_preprocessor"])
     parts = [dict(cfg.train_dataloader.dataset, indices=count) for count in (40, -40)]
     joined = dict(type="ConcatDataset", datasets=parts)

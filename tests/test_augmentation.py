@@ -6,11 +6,12 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import load_config
+from helpers import load_config, scene_options
 from mmcv.transforms import Compose
 from mmdet.datasets.transforms import PhotoMetricDistortion
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.bbox import HorizontalBoxes
+from mmengine.dataset import pseudo_collate
 from scipy.stats import ks_2samp
 
 from wlu_mmdet import WLURunner
@@ -91,6 +92,27 @@ def test_without_a_crop_the_same_seed_gives_the_stock_sample(size):
         differences.append((fused["inputs"] - stock["inputs"].clamp(0, 255)).abs().mean())
     assert np.mean(differences) < 1.5
     assert np.max(differences) < 5
+
+
+def test_training_does_not_clip_a_bright_image(scenes, tmp_path):
+    """What the network sees is compared, for the same seeds, with the stock transforms."""
+    seen = []
+    for fuse in (False, True):
+        cfg = load_config("yolo_wlu_tiny_demo", **scene_options(scenes), work_dir=str(tmp_path))
+        steps = cfg.train_dataloader.dataset.pipeline
+        steps.insert(-1, dict(type="PhotoMetricDistortion"))
+        cfg.train_dataloader.dataset.fuse_transforms = fuse
+        runner = WLURunner.from_cfg(cfg)
+        dataset = runner.train_dataloader.dataset
+        dataset.pipeline.transforms.insert(1, lambda x: dict(x, img=x["img"] // 3 + 165))
+        np.random.seed(0)
+        batch = pseudo_collate([dataset[row % 16] for row in range(64)])
+        assert {image.dtype for image in batch["inputs"]} == {
+            torch.uint8 if fuse else torch.float32
+        }
+        seen.append(runner.model.data_preprocessor(batch, True)["inputs"] * 64 + 128)
+    assert (seen[0] > 265).float().mean() > 0.01
+    assert (seen[0] - seen[1]).abs().mean(dim=(1, 2, 3)).max() < 1.5
 
 
 def test_boxes_stay_on_their_objects():

@@ -1,6 +1,5 @@
 """What the benchmark compares is the same work. No test here asserts a time."""
 
-import copy
 import json
 import sys
 
@@ -11,7 +10,7 @@ from mmcv.cnn import ConvModule
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.cli import main
-from wlu_mmdet.engine.folding import fold_batch_norm
+from wlu_mmdet.engine.inference import fold_batch_norm
 from wlu_mmdet.engine.timing import median_seconds
 from wlu_mmdet.experiments.benchmark import comparison, training
 from wlu_mmdet.experiments.benchmark.postprocessing import RealOutputs
@@ -63,7 +62,6 @@ def test_folding_keeps_the_outputs_of_blocks_that_share_a_convolution():
     blocks = torch.nn.Sequential(*(ConvModule(3, 3, 1, norm_cfg=dict(type="BN")) for _ in range(2)))
     blocks[1].conv, images = blocks[0].conv, torch.randn(4, 3, 5, 5) + 1
     blocks(images)  # gives each its own statistics
-    folded = copy.deepcopy(blocks.eval())
-    fold_batch_norm(folded)
+    folded = fold_batch_norm(blocks.eval())
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
     torch.testing.assert_close(folded(images), blocks(images))

@@ -12,7 +12,7 @@ from mmengine.structures import InstanceData
 from PIL import Image
 
 from wlu_mmdet import Predictor, WLURunner
-from wlu_mmdet.apis.fitting.calibrate import calibrate
+from wlu_mmdet.apis.fitting.command import calibrate
 from wlu_mmdet.cli import main
 from wlu_mmdet.engine.configs.files import copy_config, load_config
 from wlu_mmdet.engine.safe_loading import load_file
@@ -77,7 +77,7 @@ def test_training_images_are_found_inside_any_wrapper_and_as_copies(demo_dir, tm
     )
     cfg.train_dataloader.dataset = dict(type="ConcatDataset", datasets=[own, leak])
     with pytest.raises(ValueError, match=r"^7 calibration images"):
-        calibrate(cfg, demo_dir / "model.pth", tmp_path)
+        calibrate(demo_dir / "model.pth", config=cfg, out=tmp_path)
 
 
 def test_a_change_in_memory_counts_too(demo_dir):
@@ -96,17 +96,32 @@ def test_other_weights_get_no_intervals(demo_dir, tmp_path):
         assert "edge_intervals" not in detect(open_model(folder), demo_dir)
 
 
-@pytest.mark.parametrize("step", ["loss", "batch norm", "load"])
-def test_training_drops_the_intervals(step, demo_dir):
+@pytest.mark.parametrize("change", ["step", "batch norm", "load", "submodule", "new head"])
+def test_new_weights_drop_the_intervals(change, demo_dir):
     model, images = open_model(demo_dir), torch.randn(2, 3, 64, 96)
     assert "edge_intervals" in detect(model, demo_dir)
-    if step == "loss":
-        model.loss(images, [sample()] * 2)
-    elif step == "batch norm":
+    if change == "step":
+        model.parse_losses(model.loss(images, [sample()] * 2))[0].backward()
+        torch.optim.SGD(model.parameters(), lr=1e-4).step()
+    elif change == "batch norm":
         model.train()(images)
-    else:
+    elif change == "load":
         model.load_state_dict(model.state_dict())
+    elif change == "submodule":
+        model.backbone.load_state_dict(
+            {k: v * 1.01 for k, v in model.backbone.state_dict().items()}
+        )
+    else:
+        model.bbox_head.convs_pred[0] = torch.nn.Conv2d(32, 7, 1)
     assert "edge_intervals" not in detect(model.eval(), demo_dir)
+
+
+def test_a_validation_loss_keeps_the_intervals(demo_dir):
+    model = open_model(demo_dir)
+    expected = detect(model, demo_dir).edge_intervals
+    model(torch.randn(2, 3, 64, 96), [sample()] * 2, mode="loss")
+    model.backbone.load_state_dict(model.backbone.state_dict())  # the same weights
+    assert torch.equal(detect(model.train().eval(), demo_dir).edge_intervals, expected)
 
 
 def test_a_fine_tuned_checkpoint_has_no_calibration(demo_dir, tmp_path):

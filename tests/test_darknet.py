@@ -135,4 +135,5 @@ def test_the_gaussian_head_trains_on_an_imported_model(name, scenes, tmp_path):
 def test_imported_models_export(name, tmp_path):
     pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
-    assert export(predictor_for(name, tmp_path), tmp_path / "model.onnx") > 0
+    import_darknet(*write_model(name, tmp_path), tmp_path)
+    assert export(tmp_path / "model.pth", out=tmp_path / "model.onnx") > 0

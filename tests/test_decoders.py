@@ -16,6 +16,7 @@ from wlu_mmdet.engine.safe_loading import load_file
 from wlu_mmdet.models.decoders import base
 from wlu_mmdet.models.sources import Batch
 from wlu_mmdet.postprocess import ImageSizes
+from wlu_mmdet.postprocess.instances import to_instances
 
 CONFIGS = dict(
     retinanet="retinanet/retinanet_r50_fpn_1x_coco.py",
@@ -64,8 +65,7 @@ def samples(device="cpu"):
 
 def decode(model, images, device="cpu"):
     """Take our own path, which `predict` leaves to the stock code while every step is off."""
-    source, steps, _ = model.wlu_plan()
-    return source.detect(model, Batch.of(images, samples(device)), steps).to_instances(2)
+    return to_instances(model.wlu_plan().detect(model, Batch.of(images, samples(device))), 2)
 
 
 def assert_same(actual, expected):
@@ -89,9 +89,9 @@ def test_candidates_and_plain_nms_equal_the_stock_detectors(path, device):
     expected = stock.bbox_head.predict_by_feat(
         *stock(images), batch_img_metas=METAS, with_nms=False
     )
-    unsuppressed = ours.wlu_plan().unsuppressed(
-        ours, Batch.of(images, samples(device), rescale=False)
-    )
+    plan, batch = ours.wlu_plan(), Batch.of(images, samples(device), rescale=False)
+    candidates = plan.source.candidates(ours, batch, plan.post)
+    unsuppressed = to_instances(plan.post(candidates, batch.sizes, with_nms=False), 2)
     for pair in zip(unsuppressed, expected, strict=True):
         assert_same(*pair)
 
@@ -114,7 +114,7 @@ def test_cells_are_where_the_branch_reads_them(path):
     model = small(path, type="WLUDetector")
     features = model.extract_feat(torch.randn(2, 3, 128, 256))
     found = model.head_decoder.candidates(
-        model.bbox_head(features), ImageSizes.of(METAS, True, "cpu"), model.wlu_plan().steps
+        model.bbox_head(features), ImageSizes.of(METAS, True, "cpu"), model.post
     )
     corners = [
         torch.cartesian_prod(torch.arange(x.size(2)), torch.arange(x.size(3))).flip(1)

@@ -5,12 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import run
+from helpers import run, table
 
 from wlu_mmdet.cli import main
 from wlu_mmdet.core.calibration import ensemble
 from wlu_mmdet.core.groups import coverage_by_group
-from wlu_mmdet.core.matching import match, objects_table, rows_of
+from wlu_mmdet.core.labelled import objects_table
+from wlu_mmdet.core.matching import match
 from wlu_mmdet.core.precision import precision_and_recall, resamples
 from wlu_mmdet.core.suspects import find_suspects
 
@@ -109,21 +110,21 @@ def test_each_kind_of_wrong_label_is_found_with_its_mend():
     rng, images = np.random.default_rng(0), np.arange(200).repeat(2)
     corners = rng.uniform(0, 40, (400, 2)) + np.tile([[0, 0], [100, 0]], (200, 1))
     boxes = np.hstack([corners, corners + rng.uniform(30, 50, (400, 2))])
-    truth = dict(images=images, bboxes=boxes, labels=rng.integers(2, size=400), crowd=images < 0)
-    detections = dict(truth, bboxes=boxes + rng.normal(0, 1, boxes.shape))
-    detections["scores"] = rng.uniform(0.6, 1, 400)
+    truth = table(images=images, bboxes=boxes, labels=rng.integers(2, size=400), crowd=images < 0)
+    detections = truth.replace(bboxes=boxes + rng.normal(0, 1, boxes.shape))
+    detections.scores = rng.uniform(0.6, 1, 400)
 
-    spoilt = rows_of(truth, np.array([*range(399), 20]))  # the last object has no label
-    spoilt["bboxes"][0, 2] -= 12
-    spoilt["labels"][10] = 1 - spoilt["labels"][10]
-    spoilt["bboxes"][-1] = [50, 140, 90, 180]
+    spoilt = truth[np.array([*range(399), 20])]  # the last object has no label
+    spoilt.bboxes[0, 2] -= 12
+    spoilt.labels[10] = 1 - spoilt.labels[10]
+    spoilt.bboxes[-1] = [50, 140, 90, 180]
     suspects = find_suspects(detections, spoilt, np.full((200, 4), 200))
     top = {each.kind: each for each in suspects[:4]}
     assert {kind: each.image for kind, each in top.items()} == dict(
         misplaced_edge=0, wrong_class=5, box_on_nothing=10, missing_object=199
     )
     assert top["misplaced_edge"].suggested_box == pytest.approx(boxes[0], abs=3)
-    assert top["wrong_class"].suggested_label == truth["labels"][10]
+    assert top["wrong_class"].suggested_label == truth.labels[10]
     assert top["missing_object"].suggested_box == pytest.approx(boxes[-1], abs=3)
 
 
@@ -152,12 +153,12 @@ def test_chance_alone_is_seldom_flagged(count, classes, draws, joint):
     rng, alarms, rows = np.random.default_rng(0), 0, 8 * count
     images, labels = np.arange(count).repeat(8), rng.integers(classes, size=rows)
     boxes = np.tile(100.0 * np.arange(8), count)[:, None] + [0, 0, 50, 50]
-    objects = dict(images=images, bboxes=boxes, labels=labels, crowd=labels < 0, areas=labels + 1)
+    objects = table(images=images, bboxes=boxes, labels=labels, crowd=labels < 0, areas=labels + 1)
     names, coverage = list(map(str, range(classes))), dict(level=0.9, joint=joint)
     for _ in range(draws):
         missed = rng.random((rows, 1 if joint else 4)) < rng.beta(1, 9, count)[images, None]
-        detections = dict(objects, scores=rng.random(rows), limits=np.full((rows, 4), 999))
-        detections["edge_intervals"] = (boxes + 5 * missed)[..., None] + [-1, 1]
+        detections = objects.replace(scores=rng.random(rows), limits=np.full((rows, 4), 999))
+        detections.edge_intervals = (boxes + 5 * missed)[..., None] + [-1, 1]
         matches = match(detections, objects, [0.5])
         groups = coverage_by_group(matches, coverage, names, None, resamples(count)[:201])
         alarms += any(group["flagged"] for group in groups)
@@ -168,7 +169,7 @@ def test_precision_and_recall_by_hand():
     boxes = np.arange(4)[:, None] * 20.0 + [0, 0, 10, 10]
     objects = objects_table([[dict(bbox=box, bbox_label=0) for box in boxes[[0, 2, 3]]]])
     zeros = np.zeros(3, int)
-    detections = dict(
+    detections = table(
         images=zeros, labels=zeros, bboxes=boxes[:3], scores=np.array([0.9, 0.6, 0.3])
     )
     curves = precision_and_recall(match(detections, objects))

@@ -10,8 +10,10 @@ from pycocotools.cocoeval import COCOeval
 
 from wlu_mmdet.core import precision
 from wlu_mmdet.core.errors import false_positives_to_find, positives_at_score
-from wlu_mmdet.core.matching import AREAS, match, objects_table, rows_of
+from wlu_mmdet.core.labelled import objects_table
+from wlu_mmdet.core.matching import AREAS, match
 from wlu_mmdet.core.precision import average_precision, resamples
+from wlu_mmdet.core.table import BoxTable
 
 IMAGES = 6
 
@@ -21,19 +23,20 @@ def scene(seed):
     rng = np.random.default_rng(seed)
     corners = rng.integers(0, 8, (70, 2)) * 8.0
     boxes = np.hstack([corners, corners + rng.integers(2, 16, (70, 2)) * 8])
-    objects = dict(
+    objects = BoxTable(
+        scores=None,
         images=rng.integers(IMAGES - 1, size=70),
         bboxes=boxes,
         labels=rng.integers(3, size=70),
         crowd=rng.random(70) < 0.15,
         areas=(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) * 0.7,
     )
-    found = rows_of(objects, rng.integers(70, size=400))
-    found["bboxes"] += rng.integers(-1, 2, (400, 4)) * 4
-    found["images"][:120], found["labels"][:120] = seed % IMAGES, 0  # more than COCO takes
-    found["labels"][-20:] = 3
-    found["scores"] = rng.integers(1, 50, 400) / 50
-    return {key: found[key] for key in ("images", "bboxes", "labels", "scores")}, objects
+    found = objects[rng.integers(70, size=400)]
+    found.bboxes += rng.integers(-1, 2, (400, 4)) * 4
+    found.images[:120], found.labels[:120] = seed % IMAGES, 0  # more than COCO takes
+    found.labels[-20:] = 3
+    found.scores = rng.integers(1, 50, 400) / 50
+    return found, objects
 
 
 def pycocotools(found, objects, images=range(IMAGES)):
@@ -41,12 +44,12 @@ def pycocotools(found, objects, images=range(IMAGES)):
         return [
             dict(
                 image_id=new + 1,
-                category_id=int(table["labels"][i]),
-                bbox=[*table["bboxes"][i, :2], *(table["bboxes"][i, 2:] - table["bboxes"][i, :2])],
+                category_id=int(table.labels[i]),
+                bbox=[*table.bboxes[i, :2], *(table.bboxes[i, 2:] - table.bboxes[i, :2])],
                 row=i,
             )
             for new, image in enumerate(images)
-            for i in np.flatnonzero(table["images"] == image)
+            for i in np.flatnonzero(table.images == image)
         ]
 
     truth = COCO()
@@ -55,12 +58,12 @@ def pycocotools(found, objects, images=range(IMAGES)):
         images=[dict(id=i + 1) for i in range(len(images))],
         categories=[dict(id=i) for i in range(4)],
         annotations=[
-            dict(r, id=n + 1, iscrowd=objects["crowd"][r["row"]], area=objects["areas"][r["row"]])
+            dict(r, id=n + 1, iscrowd=objects.crowd[r["row"]], area=objects.areas[r["row"]])
             for n, r in enumerate(records(objects))
         ],
     )
     truth.createIndex()
-    results = truth.loadRes([dict(r, score=found["scores"][r["row"]]) for r in records(found)])
+    results = truth.loadRes([dict(r, score=found.scores[r["row"]]) for r in records(found)])
     evaluation = COCOeval(truth, results, "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
@@ -92,7 +95,7 @@ def test_matches_and_ap_equal_pycocotools(seed):
 def test_a_resample_equals_pycocotools_on_repeated_images(seed, monkeypatch):
     monkeypatch.setattr(precision, "_MAX_CELLS", 300)
     found, objects = scene(seed)
-    found["scores"] += np.linspace(0, 0.01, 400)  # copies of tied boxes could go in either order
+    found.scores += np.linspace(0, 0.01, 400)  # copies of tied boxes could go in either order
     weights = resamples(IMAGES)[:4]
     for ours, counts in zip(
         average_precision(match(found, objects), weights), weights, strict=True
@@ -103,9 +106,7 @@ def test_a_resample_equals_pycocotools_on_repeated_images(seed, monkeypatch):
 
 def test_lowering_every_score_wins_nothing_at_equal_recall():
     found, objects = scene(0)
-    plain, timid = (
-        match({**found, "scores": found["scores"] * f}, objects, [0.5]) for f in (1, 0.4)
-    )
+    plain, timid = (match(found.replace(scores=found.scores * f), objects, [0.5]) for f in (1, 0.4))
     (true,), (false,) = positives_at_score(plain, 0.3)
     assert positives_at_score(timid, 0.3)[1] < false
     assert false_positives_to_find(timid, [true]) == false_positives_to_find(plain, [true]) <= false

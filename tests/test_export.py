@@ -17,7 +17,7 @@ from wlu_mmdet.cli import main
 from wlu_mmdet.core.table import CALIBRATED
 from wlu_mmdet.engine.configs.files import copy_config
 from wlu_mmdet.engine.onnx import open_session
-from wlu_mmdet.postprocess.nms import nms_groups
+from wlu_mmdet.postprocess.nms import nms_leaders
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -100,16 +100,16 @@ def test_the_documented_example_needs_no_torch(exported, demo_dir):
 
 
 def test_a_graph_that_traced_wrongly_is_not_written(demo_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(operators, "_leaders", lambda boxes, *_: torch.arange(boxes.size(0)))
+    monkeypatch.setattr(operators, "find_leaders", lambda boxes, *_: torch.arange(boxes.size(0)))
     with pytest.raises(RuntimeError, match="disagree"):
-        export(Predictor(demo_dir / "model.pth", device="cpu"), tmp_path / "model.onnx")
+        export(demo_dir / "model.pth", out=tmp_path / "model.onnx")
     assert not any(tmp_path.iterdir())
 
 
 def test_the_graphs_groups_equal_ours():
     class Groups(torch.nn.Module):
         def forward(self, boxes, labels):
-            return operators.nms_groups(boxes, labels, 0.4)[0]
+            return operators.find_leaders(boxes, labels, 0.4)
 
     file, example = io.BytesIO(), clustered(7)
     legacy = dict(dynamo=False) if torch.__version__ >= "2.5" else {}
@@ -123,7 +123,7 @@ def test_the_graphs_groups_equal_ours():
         (leaders,) = session.run(
             None, dict(boxes=found.bboxes.numpy(), labels=found.labels.numpy())
         )
-        assert leaders.tolist() == nms_groups(found.bboxes, found.labels, 0.4)[0].tolist()
+        assert leaders.tolist() == nms_leaders(found.bboxes, found.labels, 0.4).tolist()
 
 
 @pytest.mark.parametrize("name", ["yolox", "fcos"])
@@ -138,5 +138,5 @@ def test_other_heads_with_padding_export(name, tmp_path):
         if weight.dim() == 4:  # so that scores differ by more than rounding
             torch.nn.init.kaiming_normal_(weight)
     torch.save(model.state_dict(), tmp_path / "model.pth")
-    assert export(Predictor(tmp_path / "model.pth", cfg, "cpu"), tmp_path / "model.onnx") > 50
+    assert export(tmp_path / "model.pth", config=cfg, out=tmp_path / "model.onnx") > 50
     assert_tensorrt_takes(tmp_path / "model.onnx")

@@ -1,14 +1,15 @@
 """On a GPU, these calls wait for the device. Their number must not grow with the input."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
-from helpers import build_model, clustered, sample, stand_in_calibration
+from helpers import build_model, clustered, sample, stand_in_calibrator
 from torch.overrides import TorchFunctionMode
 
-from wlu_mmdet.core.calibration import StoredCalibration
-from wlu_mmdet.postprocess.nms import accelerator, cpu
+from wlu_mmdet.models.sources import Batch
+from wlu_mmdet.postprocess.nms import cpu, gpu
 
 TO_HOST = {
     "item",
@@ -53,9 +54,9 @@ def _gpu_code(monkeypatch):
         boxes[0, 0].item()  # mmcv's kernel waits once, where the counter cannot see it
         return nms(boxes, *args)
 
-    nms = accelerator.nms
-    monkeypatch.setattr(accelerator, "nms", counted_nms)
-    monkeypatch.setattr(cpu, "nms_groups", accelerator.nms_groups)
+    nms = gpu.nms
+    monkeypatch.setattr(gpu, "nms", counted_nms)
+    monkeypatch.setattr(cpu, "find_leaders", gpu.find_leaders)
 
 
 def loss_waits(batch, boxes, classes, **options):
@@ -67,12 +68,11 @@ def loss_waits(batch, boxes, classes, **options):
 
 def prediction_waits(batch, nms_pre, classes):
     test_cfg = {"test_cfg.score_thr": 0, "test_cfg.final_score_thr": 0, "test_cfg.nms_pre": nms_pre}
-    test_cfg["test_cfg.intervals"] = dict(level=0.5)
     model = build_model(type="WLUDetector", **test_cfg, **{"bbox_head.num_classes": classes}).eval()
     images, samples = torch.randn(batch, 3, 64, 96), [sample() for _ in range(batch)]
-    model.stored_calibration = StoredCalibration(stand_in_calibration(model, images), 0, {})
+    plan = replace(model.wlu_plan(), calibrator=stand_in_calibrator(model, images))
     with torch.no_grad():
-        counts = waits(lambda: model.predict(images, samples))
+        counts = waits(lambda: plan.predict(model, Batch.of(images, samples)))
     assert len(samples[-1].pred_instances.edge_intervals)
     return counts
 

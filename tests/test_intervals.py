@@ -3,15 +3,22 @@
 import numpy as np
 import pytest
 import torch
+from helpers import plain_plan, table
 
-from wlu_mmdet.core.calibration.fit import fit_calibration, fit_ranker
+from wlu_mmdet.core.calibration.calibrator import Calibrator
 from wlu_mmdet.core.coverage import Coverage
+from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.core.matching import match
 from wlu_mmdet.core.quality import interval_quality
-from wlu_mmdet.engine.running import Outputs
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
 
-CFG = dict(nms=dict(type="MNMS"))
+
+def detect(candidates, calibrator=None):
+    return plain_plan(calibrator, nms=dict(type="MNMS")).finish(candidates)
+
+
+def methods(detections, calibrator):
+    return interval_quality(detections.match([0.5]), calibrator.describe())["methods"]
 
 
 def simulated(count, seed, zoom=1.0):
@@ -28,7 +35,7 @@ def simulated(count, seed, zoom=1.0):
         labels=labels,
         edge_stds=3 * stds**0.7,
     )
-    objects = dict(
+    objects = table(
         images=np.arange(count),
         bboxes=truth.double().numpy() * zoom,
         labels=labels.numpy(),
@@ -38,31 +45,31 @@ def simulated(count, seed, zoom=1.0):
     frames = ImageSizes(
         torch.full((count, 4), 1 / zoom), torch.full((count, 4), 1000 * zoom), torch.zeros(count, 4)
     )
-    return Outputs(candidates, frames, objects)
+    return LabelledBoxes(candidates, frames, objects)
 
 
 @pytest.fixture(scope="module")
 def calibration():
-    return fit_calibration(fit_ranker(simulated(4000, 0).examples(CFG)), Coverage())[0]
+    return Calibrator().fit_labelled(detect(simulated(4000, 0)))
 
 
 @pytest.mark.parametrize("joint", [False, True])
 @pytest.mark.parametrize("level", [0.5, 0.9, 0.97])
 def test_one_fit_covers_at_any_level(level, joint, calibration):
-    cfg, unseen = dict(CFG, intervals=dict(level=level, joint=joint)), simulated(4000, 2)
-    found = unseen.detect(cfg, calibration)
-    low, high = found["edge_intervals"].transpose(2, 0, 1)
-    inside = (low <= unseen.objects["bboxes"]) & (unseen.objects["bboxes"] <= high)
+    calibrator = calibration.with_coverage(level=level, joint=joint)
+    unseen = detect(simulated(4000, 2), calibrator)
+    low, high = unseen.boxes.edge_intervals.numpy().transpose(2, 0, 1)
+    inside = (low <= unseen.objects.bboxes) & (unseen.objects.bboxes <= high)
     coverage = (inside.all(axis=1) if joint else inside).mean()
     assert coverage == pytest.approx(level, abs=0.06 * (level * (1 - level)) ** 0.5)
-    reported = unseen.interval_quality(cfg, calibration)["methods"]["ours"]
+    reported = methods(unseen, calibrator)["ours"]
     assert reported["coverage"]["all"] == pytest.approx(coverage, abs=1e-3)
     assert all(abs(asked - got) < 0.03 for asked, got in reported["reliability"])
 
 
 def test_informative_stds_beat_both_baselines_in_every_group(calibration):
-    methods = simulated(4000, 2).interval_quality(CFG, calibration)["methods"]
-    ours, constant, proportional = (methods[n] for n in ("ours", "constant", "proportional"))
+    measured = methods(detect(simulated(4000, 2), calibration), calibration)
+    ours, constant, proportional = (measured[n] for n in ("ours", "constant", "proportional"))
     assert (
         ours["interval_score"] < 0.8 * proportional["interval_score"] < constant["interval_score"]
     )
@@ -72,8 +79,8 @@ def test_informative_stds_beat_both_baselines_in_every_group(calibration):
 
 
 def test_intervals_scale_with_the_original_image(calibration):
-    small, large = (simulated(50, 3, zoom).detect(CFG, calibration) for zoom in (1.0, 4.0))
-    np.testing.assert_allclose(large["edge_intervals"], 4 * small["edge_intervals"], rtol=1e-4)
+    small, large = (detect(simulated(50, 3, zoom), calibration).boxes for zoom in (1.0, 4.0))
+    np.testing.assert_allclose(large.edge_intervals, 4 * small.edge_intervals, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("level", "needed"), [(0.5, 1), (0.9, 9), (0.95, 19), (0.99, 99)])
@@ -85,9 +92,9 @@ def test_too_few_boxes_says_how_many_are_needed(level, needed):
 
 def test_the_interval_score_by_hand():
     box, one = np.array([[10.0, 10, 30, 50]]), np.zeros(1, int)
-    found = dict(images=one, labels=one, scores=np.ones(1), bboxes=box, limits=np.full((1, 4), 99))
-    found["edge_intervals"] = box[..., None] + [-1, 1]
-    objects = dict(
+    found = table(images=one, labels=one, scores=np.ones(1), bboxes=box, limits=np.full((1, 4), 99))
+    found.edge_intervals = box[..., None] + [-1, 1]
+    objects = table(
         images=one, labels=one, crowd=one > 0, areas=one + 1, bboxes=np.add(box, [0, 0, 0, 10])
     )
     promise = dict(level=0.9, joint=False, relative_widths=[(0.9, [1] * 4)])

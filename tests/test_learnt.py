@@ -3,19 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import clustered, iou
+from helpers import clustered, iou, table
 
-from wlu_mmdet.apis.fitting.steps import fit_upgrade
-from wlu_mmdet.core.calibration import LearntCalibration, ensemble
+from wlu_mmdet.core.calibration import ensemble
+from wlu_mmdet.core.calibration.calibrator import Calibrator
 from wlu_mmdet.core.calibration.features import features_of
-from wlu_mmdet.core.calibration.fit import fit_calibration, fit_ranker, score_map
-from wlu_mmdet.core.calibration.learnt import mapped
+from wlu_mmdet.core.calibration.fit import Examples, Ranking, fit_intervals, fit_ranker
+from wlu_mmdet.core.calibration.learnt import interpolate
 from wlu_mmdet.core.coverage import Coverage
-from wlu_mmdet.core.matching import match
-from wlu_mmdet.engine.running import Outputs
+from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
-
-CFG = dict(nms=dict(type="nms"), intervals={})
+from wlu_mmdet.postprocess.instances import from_instances
 
 
 def scenes(count, seed, image_effect=0.0):
@@ -31,45 +29,43 @@ def scenes(count, seed, image_effect=0.0):
     real = (torch.rand(9 * count) < chances).numpy()
     objects = dict(images=images, bboxes=(boxes + stds * torch.randn(9 * count, 4)).double())
     objects |= dict(labels=labels, crowd=labels < 0, areas=sizes[:, 0] ** 2)
-    outputs = Outputs(
-        BoxTable(images, boxes, scores, labels),
+    outputs = LabelledBoxes(
+        BoxTable(images, boxes, scores, labels).sorted(),
         ImageSizes(torch.ones(count, 4), torch.full((count, 4), 600.0), torch.zeros(count, 4)),
-        {name: values.numpy()[real] for name, values in objects.items()},
+        table(**objects).numpy()[real],
     )
     return outputs, dict(zip(scores.tolist(), chances.tolist(), strict=True))
 
 
-def calibrated(outputs):
-    return fit_calibration(fit_ranker(outputs.examples(CFG)), Coverage())
+def annotated(outputs, calibrator):
+    return outputs.with_boxes(calibrator.annotate_all(outputs.boxes, outputs.sizes))
 
 
-def inside(outputs, calibration):
-    detections, objects = match(outputs.detect(CFG, calibration), outputs.objects, [0.5]).pairs()
-    truth = np.hstack([objects["bboxes"], objects["bboxes"][:, 2:] - objects["bboxes"][:, :2]])
-    low, high = np.hstack([detections["edge_intervals"], detections["size_intervals"]]).T
+def inside(outputs, calibrator):
+    detections, objects = annotated(outputs, calibrator).match([0.5]).pairs()
+    truth = np.hstack([objects.bboxes, objects.bboxes[:, 2:] - objects.bboxes[:, :2]])
+    low, high = np.hstack([detections.edge_intervals, detections.size_intervals]).T
     return ((low <= truth.T) & (high >= truth.T)).T, detections
 
 
 @pytest.fixture(scope="module")
 def calibration():
-    return calibrated(scenes(500, 0)[0])[0]
+    return Calibrator().fit_labelled(scenes(500, 0)[0])
 
 
 def test_each_edge_and_size_is_covered_in_each_class(calibration):
     held, detections = inside(scenes(1500, 1)[0], calibration)
     for label in (0, 1):
-        assert held[detections["labels"] == label].mean(axis=0) == pytest.approx(
-            [0.9] * 6, abs=0.03
-        )
+        assert held[detections.labels == label].mean(axis=0) == pytest.approx([0.9] * 6, abs=0.03)
     edges, sizes = (
-        np.diff(detections[name])[..., 0] for name in ("edge_intervals", "size_intervals")
+        np.diff(getattr(detections, name))[..., 0] for name in ("edge_intervals", "size_intervals")
     )
     assert sizes[:, 1].mean() / (edges[:, 1] + edges[:, 3]).mean() == pytest.approx(0.707, abs=0.07)
 
 
 def test_probabilities_are_the_true_chances(calibration):
     outputs, chances = scenes(300, 2)
-    detections = outputs.table(CFG, calibration)
+    detections = annotated(outputs, calibration).boxes
     expected = torch.tensor([chances[score] for score in detections.scores.tolist()])
     assert (detections.probabilities - expected).abs().mean() < 0.03
     assert (detections.scores - expected).abs().mean() > 0.2
@@ -77,9 +73,9 @@ def test_probabilities_are_the_true_chances(calibration):
 
 def test_a_learnt_score_ranks_better_and_keeps_the_meaning_of_thresholds():
     (fitting, _), (unseen, _) = scenes(300, 3), scenes(500, 4)
-    fitted = fit_upgrade(fitting, CFG, fitting.table(CFG))
-    before, after = unseen.table(CFG), unseen.table(fitted.test_cfg, fitted.calibration)
-    gain = unseen.mean_ap(fitted.test_cfg, fitted.calibration) - unseen.mean_ap(CFG)
+    upgraded = annotated(unseen, Calibrator(rescore=True).fit_labelled(fitting))
+    before, after = unseen.boxes, upgraded.boxes
+    gain = upgraded.mean_ap() - unseen.mean_ap()
     assert gain > 0.05
     for threshold in (0.3, 0.5):
         passing = [int((each.scores > threshold).sum()) for each in (before, after)]
@@ -89,46 +85,53 @@ def test_a_learnt_score_ranks_better_and_keeps_the_meaning_of_thresholds():
 
 def test_with_few_images_the_learnt_score_is_left_out():
     outputs, _ = scenes(30, 5)
-    fitted = fit_upgrade(outputs, CFG, outputs.table(CFG))
-    assert "Learnt score: left out. It needs 50 images" in fitted.notes[-1]
-    assert torch.equal(outputs.table(CFG, fitted.calibration).scores, outputs.table(CFG).scores)
+    calibrator = Calibrator(rescore=True).fit_labelled(outputs)
+    assert "Learnt score: left out. It needs 50 images" in calibrator.notes[0]
+    assert torch.equal(annotated(outputs, calibrator).boxes.scores, outputs.boxes.scores)
 
 
 def test_few_images_whose_boxes_err_together_still_reach_the_level(monkeypatch):
     monkeypatch.setattr(ensemble, "_STEPS", 40)
     unseen, _ = scenes(400, 99, image_effect=0.6)
-    fits = [calibrated(scenes(20, seed, image_effect=0.6)[0]) for seed in range(12)]
-    coverages = np.array([inside(unseen, each)[0][:, :4].mean() for each, _ in fits])
+    rankings = [fit_ranker(Examples.of(scenes(20, s, image_effect=0.6)[0])) for s in range(12)]
+    fits = [fit_intervals(ranking, Coverage()) for ranking in rankings]
+    coverages = np.array(
+        [inside(unseen, Calibrator().fit_ranking(r))[0][:, :4].mean() for r in rankings]
+    )
     assert 0.9 < coverages.mean() < 0.96
     assert 0.4 < np.mean([spread for _, spread in fits]) / coverages.std() < 2.5
 
 
 def test_the_score_map_keeps_the_order_of_tied_scores():
     qualities = torch.rand(500).sort().values
-    scores = mapped(qualities, score_map(qualities, torch.tensor([0.5] * 400 + [0.9] * 50)))
+    ranking = Ranking(None, None, None, qualities)
+    knots = ranking.with_learnt_score(torch.tensor([0.5] * 400 + [0.9] * 50)).score_map
+    scores = interpolate(qualities, knots)
     assert (scores.diff() >= 0).all()
     assert len(scores.unique()) > 100
     assert (scores > 0.7).sum() == pytest.approx(50, abs=5)
 
 
 def test_a_stored_calibration_gives_the_same(calibration):
-    outputs, again = scenes(3, 6)[0], LearntCalibration.from_tensors(calibration.tensors())
-    torch.testing.assert_close(*(outputs.table(CFG, c).columns() for c in (calibration, again)))
+    outputs, again = scenes(3, 6)[0], Calibrator.from_state_dict(calibration.state_dict())
+    torch.testing.assert_close(
+        *(annotated(outputs, c).boxes.columns() for c in (calibration, again))
+    )
 
 
 def test_the_overlap_with_a_better_box_against_a_loop():
     batch = [clustered(count, seed=count) for count in (40, 0, 1, 25)]
-    table = BoxTable.from_instances(batch)
-    table = table[table.best_first(table.indices())]
+    boxes = from_instances(batch)
+    boxes = boxes[boxes.best_first(boxes.indices())]
     sizes = ImageSizes(torch.ones(4, 4), torch.full((4, 4), 300.0), torch.zeros(4, 4))
     rows = list(
-        zip(table.images.tolist(), table.labels.tolist(), table.bboxes.tolist(), strict=True)
+        zip(boxes.images.tolist(), boxes.labels.tolist(), boxes.bboxes.tolist(), strict=True)
     )
     expected = [
         max([iou(row[2], other[2]) for other in rows[:i] if other[:2] == row[:2]], default=0)
         for i, row in enumerate(rows)
     ]
-    features = features_of(table, sizes).boxes
+    features = features_of(boxes, sizes).boxes
     assert features[:, -15].tolist() == pytest.approx(expected, abs=1e-5)
-    alone = features_of(table[table.images == 3], sizes).boxes
-    torch.testing.assert_close(alone, features[table.images == 3])
+    alone = features_of(boxes[boxes.images == 3], sizes).boxes
+    torch.testing.assert_close(alone, features[boxes.images == 3])

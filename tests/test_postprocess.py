@@ -3,7 +3,8 @@ import torch
 from helpers import clustered, instances
 
 from wlu_mmdet import UncertaintyScore
-from wlu_mmdet.postprocess import BoxTable, ImageSizes, PostProcessor
+from wlu_mmdet.postprocess import ImageSizes, PostProcessor
+from wlu_mmdet.postprocess.instances import from_instances, to_instances
 from wlu_mmdet.postprocess.rescore import EdgeScore, GaussianScore
 
 META = dict(img_shape=(100, 200), ori_shape=(400, 400), scale_factor=(0.5, 0.25))
@@ -13,7 +14,7 @@ RESCORE = dict(type="UncertaintyScore", delta=1e-4)
 
 def postprocess(cfg, *batch, rescale=True):
     sizes = ImageSizes.of([META] * len(batch), rescale, "cpu")
-    return PostProcessor(cfg)(BoxTable.from_instances(batch), sizes).to_instances(len(batch))
+    return to_instances(PostProcessor.parse(cfg)(from_instances(batch), sizes), len(batch))
 
 
 def uncertain_first():
@@ -87,12 +88,12 @@ def test_a_batch_gives_what_its_images_give_alone(nms):
 
 
 def test_edges_move_by_their_shifts_before_they_are_rescaled():
-    candidates = BoxTable.from_instances([instances([[10, 10, 20, 20]], [0.5])])
+    candidates = from_instances([instances([[10, 10, 20, 20]], [0.5])])
     candidates.shifts = torch.tensor([[1.0, -2, 3, 0]])
     sizes = ImageSizes.of([META], True, "cpu")
-    result = PostProcessor(dict(correct_edges=True))(candidates, sizes)
+    result = PostProcessor(correct_edges=True)(candidates, sizes)
     assert (result.bboxes.tolist(), result.shifts.tolist()) == ([[22, 32, 46, 80]], [[0] * 4])
-    assert PostProcessor({})(candidates, sizes).bboxes.tolist() == [[20, 40, 40, 80]]
+    assert PostProcessor()(candidates, sizes).bboxes.tolist() == [[20, 40, 40, 80]]
 
 
 def test_fuses_before_it_clips():
@@ -112,4 +113,4 @@ def test_fuses_before_it_clips():
 )
 def test_mistakes_are_named(cfg, error, message):
     with pytest.raises(error, match=message):
-        PostProcessor(cfg)
+        postprocess(cfg, uncertain_first())

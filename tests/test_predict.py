@@ -65,7 +65,7 @@ def test_a_folder_as_people_have_them(demo_dir, scene, tmp_path):
 def test_the_json_and_the_candidates_picture(demo_dir, scene, tmp_path):
     results = predict(demo_dir, tmp_path, scene, "--level", 0.8, "--candidates")
     assert results["intervals"] == dict(level=0.8, joint=False)
-    expected = Predictor(demo_dir / "model.pth", level=0.8)(scene)
+    expected = Predictor(demo_dir / "model.pth", level=0.8, engine="torch")(scene)
     assert results["images"][0]["detections"][0] == {
         "class": ("warm", "cool")[expected.labels[0]],
         "label": expected.labels[0].item(),
@@ -117,7 +117,7 @@ def test_a_checkpoints_config_is_data_not_code(old, new, demo_dir, tmp_path, mon
     with pytest.raises(ValueError, match="--config"):
         Predictor("model.pth")
     assert not (tmp_path / "ran").exists()
-    assert Predictor("model.pth", demo_dir / "config.py").postprocess.calibration
+    assert Predictor("model.pth", demo_dir / "config.py").model.wlu_plan().calibrator
 
 
 def test_a_training_checkpoint_predicts_but_has_no_level(demo_dir, scene):
@@ -145,7 +145,7 @@ def test_an_array_on_another_scale_is_refused(scale, demo_dir, scene):
     [
         ("config.py", [], r"config\.py is not a checkpoint"),
         ("", [], "is a folder"),
-        ("model.onnx", [], "is an ONNX graph"),
+        ("model.onnx", [], "but an ONNX graph"),
         ("model.pth", ["--score-thr", "30"], r"must be in \[0, 1\]"),
         ("model.pth", ["--config", "nothing.py"], "No such file"),
         ("model.pth", ["--out", __file__], "is a file"),
@@ -179,7 +179,7 @@ def test_odd_files_do_not_stop_the_others(demo_dir, scene, tmp_path, capsys):
     ]
     assert "too thin" in results["failed"][1]["error"]
     assert [(tmp_path / "out" / each["picture"]).exists() for each in results["images"]] == [1, 1]
-    assert "1 .nef" in capsys.readouterr().err
+    assert "1 .nef" in capsys.readouterr().out
 
 
 def test_a_4k_video_with_its_candidates(demo_dir, tmp_path):
@@ -202,7 +202,7 @@ def test_an_interrupted_run_keeps_its_work_and_goes_on(demo_dir, tmp_path, monke
             raise KeyboardInterrupt
         return read_image(path)
 
-    monkeypatch.setattr("wlu_mmdet.apis.predict.command.read_image", interrupted_once)
+    monkeypatch.setattr("wlu_mmdet.apis.predict.job.read_image", interrupted_once)
     capsys.readouterr()
     with pytest.raises(SystemExit, match="130"):
         predict(demo_dir, tmp_path / "out", *images, "--batch-size", 1)

@@ -7,9 +7,8 @@ from helpers import ROOT, clustered, instances, iou, needs_cuda, run
 from mmcv.ops import batched_nms, nms
 
 from wlu_mmdet import MNMS
-from wlu_mmdet.postprocess import NMS, SoftNMS
-from wlu_mmdet.postprocess.nms import accelerator, cpu
-from wlu_mmdet.postprocess.suppress import VarianceMNMS, VarianceVoting
+from wlu_mmdet.postprocess.nms import cpu, gpu
+from wlu_mmdet.postprocess.suppress import NMS, SoftNMS, VarianceMNMS, VarianceVoting
 
 EXAMPLE = instances(
     [[187, 82, 337, 317], [150, 67, 305, 282], [246, 121, 368, 304]], [0.9, 0.75, 0.8]
@@ -19,7 +18,7 @@ EXAMPLE = instances(
 @pytest.fixture(params=["cpu", "cpu with the GPU's code", pytest.param("cuda", marks=needs_cuda)])
 def device(request, monkeypatch):
     if "GPU" in request.param:
-        monkeypatch.setattr(cpu, "nms_groups", accelerator.nms_groups)
+        monkeypatch.setattr(cpu, "find_leaders", gpu.find_leaders)
     return request.param.split()[0]
 
 
@@ -64,10 +63,8 @@ def test_worked_example(threshold, boxes, scores, device):
 @pytest.mark.parametrize("block", [10_000, 30], ids=["one block", "blocks"])
 @pytest.mark.parametrize("seed", range(8))
 def test_equals_the_papers_algorithm(seed, block, device, monkeypatch):
-    monkeypatch.setattr(cpu, "_BLOCK", block)
-    monkeypatch.setattr(cpu, "_SWEEP", block)
-    monkeypatch.setattr(accelerator, "_MAX_BOXES", block)
-    monkeypatch.setattr(accelerator, "_MAX_PAIRS", block * 4)
+    monkeypatch.setattr(gpu, "_MAX_BOXES", block)
+    monkeypatch.setattr(gpu, "_MAX_PAIRS", block * 4)
     candidates, threshold = clustered(200, classes=1 + seed, seed=seed), seed / 8
     if seed % 2:
         candidates.scores = (candidates.scores * 5).ceil() / 5  # ties

@@ -9,18 +9,23 @@ from helpers import ROOT, detect, open_model, sample
 
 from wlu_mmdet import Predictor
 from wlu_mmdet.apis.fitting import branch
+from wlu_mmdet.apis.fitting.command import upgrade
 from wlu_mmdet.apis.fitting.steps import Search
-from wlu_mmdet.apis.fitting.upgrade import upgrade
 from wlu_mmdet.cli import main
 from wlu_mmdet.core.calibration import ensemble
-from wlu_mmdet.core.matching import objects_table
+from wlu_mmdet.core.labelled import LabelledBoxes, objects_table
+from wlu_mmdet.core.quality import interval_quality
 from wlu_mmdet.core.table import CALIBRATED
 from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.engine.data import labelled_images
-from wlu_mmdet.engine.running import Outputs, run_model
+from wlu_mmdet.engine.inference import Network
+from wlu_mmdet.engine.running import run_on_dataset
 from wlu_mmdet.models import VarianceBranch
+from wlu_mmdet.models.plan import Plan
+from wlu_mmdet.models.sources import Decoded
 from wlu_mmdet.models.variance_branch import geometry
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
+from wlu_mmdet.postprocess.pipeline import PostProcessor
 
 WITH_BRANCH = ROOT / "tests" / "released" / "0.1.0" / "upgraded"
 STOCK = {
@@ -47,14 +52,16 @@ def upgraded(demo_dir, tmp_path_factory):
     """The demo's model without its variances, upgraded."""
     out = tmp_path_factory.mktemp("upgraded")
     cfg = load_config(demo_dir / "config.py", STOCK)
-    return out, upgrade(cfg, demo_dir / "model.pth", out, max_images=200)
+    return out, upgrade(demo_dir / "model.pth", config=cfg, out=out, max_images=200)
 
 
 def test_a_stock_model_gains_intervals_and_keeps_its_weights(upgraded, demo_dir):
     out, result = upgraded
     assert "Fitted on the 200 images of" in str(result)
-    assert result.gains["mAP"]["low"] > 0
-    ours, proportional = (result.intervals["methods"][name] for name in ("ours", "proportional"))
+    assert result.comparison.gains["mAP"]["low"] > 0
+    ours, proportional = (
+        result.comparison.intervals["methods"][name] for name in ("ours", "proportional")
+    )
     assert 0.87 < ours["coverage"]["all"] < 0.93
     assert ours["interval_score"] < 0.9 * proportional["interval_score"]
 
@@ -80,7 +87,7 @@ def test_flip_through_the_command_line_and_into_onnx(demo_dir, tmp_path, capsys)
     mirrored = torch.tensor([100, 0, 100, 0]) + mirrored[:, [2, 1, 0, 3]] * torch.tensor(
         [-1, 1] * 2
     )
-    assert torch.cdist(own[:2], mirrored).amin(dim=1).max() < 0.01
+    assert torch.cdist(own[:2], mirrored, p=1).amin(dim=1).max() < 0.01
     main(["export", str(tmp_path / "model.pth"), "--out", str(tmp_path / "model.onnx")])
 
 
@@ -99,12 +106,16 @@ def test_a_model_that_memorised_its_training_set_still_gets_true_intervals(demo_
     (tmp_path / "own.json").write_text(json.dumps(labels))
     options = {"train_dataloader.dataset.ann_file": str(tmp_path / "own.json")}
     options |= {"calib_dataloader": None, "val_dataloader.dataset.indices": 100}
-    upgrade(load_config(demo_dir / "config.py", options), demo_dir / "model.pth", tmp_path)
+    upgrade(
+        demo_dir / "model.pth", config=demo_dir / "config.py", cfg_options=options, out=tmp_path
+    )
 
-    cfg = load_config(demo_dir / "config.py")
-    model = open_model(tmp_path)
-    outputs = run_model(model, cfg, labelled_images(cfg, "calib"), "")
-    quality = outputs.interval_quality(model.test_cfg, model.wlu_plan().steps.calibration)
+    images, model = (
+        labelled_images(load_config(demo_dir / "config.py"), "calib"),
+        open_model(tmp_path),
+    )
+    detections = model.wlu_plan().finish(run_on_dataset(Network(model), images))
+    quality = interval_quality(detections.match([0.5]), model.calibrator.describe())
     assert quality["methods"]["ours"]["coverage"]["all"] == pytest.approx(0.905, abs=0.035)
 
 
@@ -112,7 +123,7 @@ def test_training_turns_the_branch_off_for_good(demo_dir):
     model = open_model(WITH_BRANCH)
     model.loss(torch.randn(2, 3, 64, 96), [sample()] * 2)
     model.load_state_dict(copy.deepcopy(model.state_dict()))
-    with pytest.warns(UserWarning, match="outdated the variance branch"):
+    with pytest.warns(UserWarning, match="has no calibration.*whole upgrade is off"):
         assert set(detect(model, demo_dir).keys()) == {"bboxes", "scores", "labels"}
 
 
@@ -138,9 +149,13 @@ def test_the_branch_is_kept_only_if_it_helps(shift, kept):
     candidates = candidates.replace(shifts=shift * moves, edge_stds=torch.ones(40, 4))
     objects = objects_table([[dict(bbox=box, bbox_label=0)] for box in truth.tolist()])
     sizes = ImageSizes(torch.ones(40, 4), torch.full((40, 4), 99.0), torch.zeros(40, 4))
-    search = Search(Outputs(candidates, sizes, objects), dict(nms=dict(type="nms")))
-    assert search.try_branch() == kept
-    assert search.test_cfg == dict(nms=dict(type="nms"), **dict(correct_edges=True) if kept else {})
+    model = open_model(WITH_BRANCH)
+    source = Decoded(model.head_decoder, model.variance_branch)
+    plan = Plan.of(model, PostProcessor(nms=dict(type="nms")), source)
+    search = Search(model, LabelledBoxes(candidates, sizes, objects), plan)
+    search.try_branch()
+    assert bool(search.plan.source.branch) == kept
+    assert search.plan.post.changes_from(plan.post) == (dict(correct_edges=True) if kept else {})
 
 
 def test_the_branch_predicts_what_it_learnt_on_cached_features():

@@ -14,7 +14,7 @@ import pytest
 import torch
 from helpers import ROOT, cfg_options, run, scene_options
 
-from wlu_mmdet.engine import install as mmcv_ops
+from wlu_mmdet.postprocess.nms import ops_device
 
 # Two steps teach a model too little to pass the usual thresholds.
 BRIEF = {
@@ -120,15 +120,21 @@ def test_two_cpu_processes_on_loopback(scenes, tmp_path):
     ],
 )
 def test_a_broken_mmcv_names_the_command_that_mends_it(sabotage, tmp_path):
-    output = run("-c", f"import sys; {sabotage}; import wlu_mmdet", cwd=tmp_path, succeeds=False)
+    output = run(
+        "-c",
+        f"import sys; {sabotage}; from wlu_mmdet import Predictor",
+        cwd=tmp_path,
+        succeeds=False,
+    )
     assert Path(output.split()[-1]).samefile(ROOT / "tools" / "install_mmcv.py")
 
 
 @pytest.mark.parametrize("command", ["--help", "predict --help", "predict"])
 def test_help_and_usage_errors_import_nothing_heavy(command, tmp_path):
-    code = "import sys; sys.modules.update(torch=None, mmcv=None, mmengine=None, numpy=None)\n"
-    code += "from wlu_mmdet.cli import main; main()"
-    output = run("-c", code, *command.split(), cwd=tmp_path, succeeds="help" in command)
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    (tmp_path / "numpy.py").write_text("raise SystemExit('NumPy was imported')")
+    wlu = Path(sys.executable).with_name("wlu")
+    output = run(wlu, *command.split(), cwd=tmp_path, succeeds="help" in command, PYTHONPATH=".")
     assert output.startswith("usage: wlu")
     assert "Traceback" not in output
 
@@ -137,4 +143,4 @@ def test_a_gpu_without_ops_gets_nms_on_the_cpu_and_the_command_that_mends_it(mon
     ones = torch.ones  # mmcv has no ops for the meta device either
     monkeypatch.setattr(torch, "ones", lambda *size, device: ones(*size, device="meta"))
     with pytest.warns(match=r"(?s)no CUDA ops.*nvcc.*install_mmcv\.py"):
-        assert mmcv_ops.ops_device(torch.device("cuda:99")).type == "cpu"
+        assert ops_device(torch.device("cuda:99")).type == "cpu"

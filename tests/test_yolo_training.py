@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import build_model, clustered, instances, sample
 
-from wlu_mmdet.core.boxes import paired_iou
+from wlu_mmdet.core.boxes import box_iou
 from wlu_mmdet.models.yolo.overlaps import find_overlaps
 from wlu_mmdet.models.yolo.priors import priors_for
 from wlu_mmdet.models.yolo.targets import assign_targets
@@ -100,7 +100,7 @@ def test_overlaps_hold_every_pair_that_matters_and_few_others(min_iou):
     priors = priors_for(build_model().bbox_head, maps)
     centres, reach = 416 * torch.rand(2, 50, 2), 200 ** torch.rand(2, 50, 2)
     boxes = torch.cat([centres - reach, centres + reach], dim=2)
-    expected = paired_iou(boxes.view(-1, 1, 4), priors.boxes)
+    expected = box_iou(boxes.view(-1, 1, 4), priors.boxes)
     objects, anchors, ious = find_overlaps(priors, boxes, torch.full((2, 50), min_iou))
     assert torch.equal(anchors // len(priors.boxes), objects // 50)
     found = torch.zeros_like(expected).index_put_((objects, anchors % len(priors.boxes)), ious)

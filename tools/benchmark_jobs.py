@@ -24,14 +24,14 @@ from mmengine.runner import Runner
 from mmengine.structures import InstanceData
 
 from wlu_mmdet import MNMS, Predictor, WLURunner
-from wlu_mmdet.apis.loading import stock_detector
-from wlu_mmdet.apis.predict import predict
-from wlu_mmdet.apis.predict.inputs import Video
+from wlu_mmdet.apis.predict.command import Output, predict_files
+from wlu_mmdet.apis.predict.job import Video
 from wlu_mmdet.datasets.pipelines import innermost
 from wlu_mmdet.engine.configs.files import copy_config, load_config
 from wlu_mmdet.engine.data import labelled_images
 from wlu_mmdet.engine.logs import quietly
 from wlu_mmdet.engine.timing import median_seconds
+from wlu_mmdet.experiments.benchmark.whole_models import stock_detector
 
 CPU = torch.device("cpu")
 _PLACES = ("data_root", "ann_file", "data_prefix")
@@ -55,6 +55,12 @@ def files(cfg: Config, checkpoint: str, folder: Path) -> Rows:
     writer.release()
 
     predictor = Predictor(checkpoint, cfg, "cpu")
+
+    def ours(path: Path, pictures: bool) -> None:
+        predict_files(
+            lambda _: predictor, [path], Output(folder / "ours", pictures=pictures, overwrite=True)
+        )
+
     stock = DetInferencer(copy_config(cfg), checkpoint, "cpu", show_progress=False)
     stock.model = stock_detector(cfg, checkpoint, CPU)
 
@@ -66,8 +72,7 @@ def files(cfg: Config, checkpoint: str, folder: Path) -> Rows:
     for pictures, (work, path) in itertools.product(
         (True, False), {"8 photos of 12 megapixels": photos, "40 frames of 720p": film}.items()
     ):
-        ours = partial(predict, predictor, [path], folder / "ours", overwrite=True)
-        jobs: list[Callable] = [partial(ours, pictures=pictures), partial(theirs, path, pictures)]
+        jobs: list[Callable] = [partial(ours, path, pictures), partial(theirs, path, pictures)]
         yield f"{work}, {'with' if pictures else 'no'} pictures", median_seconds(jobs, CPU, 1)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from mmengine.config import Config
 
-from wlu_mmdet.apis.fitting.upgrade import upgrade
+from wlu_mmdet.apis.fitting.command import upgrade
 from wlu_mmdet.apis.pretrained import DETR_CALIBRATION, detr_weights
 from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.engine.configs.stored import stored_config
@@ -37,7 +37,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         torch.save(detr_weights(), weights := Path(name, "detr.pth"))
-        print(upgrade(detr_config(args.data, args.images), weights, Path(name)))
+        print(upgrade(weights, config=detr_config(args.data, args.images), out=name))
         made = load_file(Path(name, "model.pth"))
     state = {key: value for key, value in made["state_dict"].items() if "calibration." in key}
     meta = dict(made["meta"], cfg=config_text(stored_config(made)))  # which has no path in it

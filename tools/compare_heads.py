@@ -10,6 +10,8 @@ from pathlib import Path
 from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.experiments.ablate.rows import Row
 from wlu_mmdet.experiments.ablate.trials import Trials
+from wlu_mmdet.models.plan import Plan
+from wlu_mmdet.postprocess.pipeline import PostProcessor
 
 HEADS = (Row("Stock", "yolov3_d53_416"), Row("Ours", "yolo_wlu_d53_416_loss"))
 OPTIMIZERS = dict(SGD=dict(momentum=0.9, weight_decay=0.0005), AdamW=dict(weight_decay=0.05))
@@ -33,7 +35,8 @@ def main() -> None:
         trials, cells = Trials(cfg, args.out), [name, rate, steps]
         for row in HEADS:
             trial = trials.get(row.head, row.head["loss_wh"]["loss_weight"], args.seed)
-            cells.append(f"{100 * trial.test.mean_ap(row.test_cfg(cfg.model.test_cfg)):.1f}")
+            plan = Plan.of(trial.model(), row.post(PostProcessor.parse(cfg.model.test_cfg)))
+            cells.append(f"{100 * plan.finish(trial.test).mean_ap():.1f}")
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 

@@ -5,7 +5,7 @@ This needs `pip install mapie netcal scikit-learn`.
 """
 
 import argparse
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,17 +15,18 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.isotonic import IsotonicRegression
 from tqdm import trange
 
-from wlu_mmdet.apis.fitting.calibrate import MAX_IMAGES, unseen_images
-from wlu_mmdet.apis.loading import load_detector
+from wlu_mmdet.apis.fitting.command import MAX_IMAGES
+from wlu_mmdet.apis.fitting.result import sample_images
+from wlu_mmdet.apis.loading import load
+from wlu_mmdet.core.boxes import edge_sizes
+from wlu_mmdet.core.calibration.calibrator import Calibrator
 from wlu_mmdet.core.calibration.features import features_of
-from wlu_mmdet.core.calibration.fit import Examples, fit_calibration, fit_ranker
-from wlu_mmdet.core.coverage import Coverage
-from wlu_mmdet.core.errors import edge_sizes
-from wlu_mmdet.core.matching import Columns, match
+from wlu_mmdet.core.calibration.fit import Examples
+from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.core.quality import contains, interval_quality, probability_quality
-from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.engine.data import labelled_images
-from wlu_mmdet.engine.running import Outputs, run_model
+from wlu_mmdet.engine.inference import Network
+from wlu_mmdet.engine.running import run_on_dataset
 
 LEVEL = 0.9
 
@@ -39,7 +40,7 @@ def quantile_regression(fit: Examples, test: Examples) -> np.ndarray:
         return torch.cat(columns, dim=1).numpy()
 
     hits, ends = fit.hits[:, 0].numpy(), []
-    errors = fit.errors.numpy() / edge_sizes(fit.detections.bboxes.numpy())
+    errors = fit.residuals.numpy() / edge_sizes(fit.detections.bboxes.numpy())
     held_out = fit.detections.images.numpy() % 4 == 0
     for edge in range(4):
         trees = HistGradientBoostingRegressor(loss="quantile", max_depth=3, min_samples_leaf=40)
@@ -65,19 +66,20 @@ def other_probabilities(fit: Examples, test: Examples) -> dict[str, np.ndarray]:
     return {"Isotonic": isotonic.predict(new[:, 0]), "netcal": logistic.transform(new)}
 
 
-def worst_class_edge(detections: Columns, test: Outputs, fit: Examples) -> tuple[int, float, float]:
-    """Of the classes with 200 calibration boxes: their number, and the range over their edges."""
-    own, objects = match(detections, test.objects, [0.5]).pairs()
-    inside = contains(own["edge_intervals"], objects["bboxes"].clip(0, own["limits"]))
+def worst_class_edge(detections: LabelledBoxes, fit: Examples) -> tuple[int, float, float]:
+    """Return the number of classes with 200 calibration boxes, and their range of coverage."""
+    own, objects = detections.match([0.5]).pairs()
+    inside = contains(own.edge_intervals, objects.bboxes.clip(0, own.limits))
     common = np.flatnonzero(np.bincount(fit.detections.labels[fit.hits[:, 0]]) >= 200)
-    shares = [inside[own["labels"] == label].mean(axis=0) for label in common] or [np.nan]
+    shares = [inside[own.labels == label].mean(axis=0) for label in common] or [np.nan]
     return len(common), 100 * np.min(shares), 100 * np.max(shares)
 
 
-def coverage_from(count: int, seed: int, pool: Outputs, test: Outputs, test_cfg: Any) -> float:
-    rows = np.random.default_rng(seed).choice(len(pool), count, replace=False).tolist()
-    calibration, _ = fit_calibration(fit_ranker(pool.subset(rows).examples(test_cfg)), Coverage())
-    return test.interval_quality(test_cfg, calibration)["methods"]["ours"]["coverage"]["all"]
+def coverage_from(count: int, seed: int, pool: LabelledBoxes, test: LabelledBoxes) -> float:
+    rows = np.sort(np.random.default_rng(seed).choice(len(pool), count, replace=False))
+    calibrator = Calibrator().fit_labelled(pool.subset(rows))
+    matches = test.with_boxes(calibrator.annotate_all(test.boxes, test.sizes)).match([0.5])
+    return interval_quality(matches, calibrator.describe())["methods"]["ours"]["coverage"]["all"]
 
 
 def main() -> None:
@@ -87,31 +89,35 @@ def main() -> None:
     draws: dict = dict(nargs=2, type=int, action="append", metavar=("IMAGES", "TIMES"))
     parser.add_argument("--draw", **draws, default=[], help="also fit on random subsets")
     args = parser.parse_args()
-    cfg = load_config(args.config)
-    model: Any = load_detector(cfg, args.checkpoint)
-    images, rows, _ = unseen_images(cfg, MAX_IMAGES)
-    pool = run_model(model, cfg, images, "Calibration images", rows)
-    test = run_model(model, cfg, labelled_images(cfg, "test"), "Test images")
+    model = load(args.checkpoint, args.config)
+    network, plan = Network(model), model.wlu_plan()
+    images = labelled_images(model.cfg, "calib" if model.cfg.get("calib_dataloader") else "val")
+    rows, _ = sample_images(len(images), MAX_IMAGES, images.ann_file)
+    candidates = run_on_dataset(network, labelled_images(model.cfg, "test"), "Test images")
+    uncalibrated = replace(plan, calibrator=None)
+    pool = uncalibrated.finish(run_on_dataset(network, images, "Calibration images", rows))
+    ours, test = plan.finish(candidates), uncalibrated.finish(candidates)
 
-    test_cfg, steps = model.test_cfg, model.wlu_plan().steps
-    fit, new = pool.examples(test_cfg), test.examples(test_cfg)
-    ours, plain = test.detect(test_cfg, steps.calibration), test.columns(new.detections)
-    theirs = dict(plain, edge_intervals=quantile_regression(fit, new))
+    def with_column(name: str, values: np.ndarray) -> LabelledBoxes:
+        return test.with_boxes(test.boxes.replace(**{name: torch.from_numpy(values)}))
+
+    fit, new = Examples.of(pool), Examples.of(test)
+    theirs = with_column("edge_intervals", quantile_regression(fit, new))
     for source, detections in dict(ours=ours, MAPIE=theirs).items():
-        quality = interval_quality(match(detections, test.objects, [0.5]), steps.description)
+        quality = interval_quality(detections.match([0.5]), plan.calibrator.describe())
         for name in ("ours", "clipped") if detections is ours else ("ours",):
             each, title = quality["methods"][name], source if name == "ours" else name
             print(f"{title}: covers {each['coverage']['all']:.1%}, {each['interval_score']:.3f}")
-    print("{} common classes' edges: {:.1f} to {:.1f}%".format(*worst_class_edge(ours, test, fit)))
+    print("{} common classes' edges: {:.1f} to {:.1f}%".format(*worst_class_edge(ours, fit)))
 
-    rivals = {k: dict(plain, probabilities=v) for k, v in other_probabilities(fit, new).items()}
+    rivals = {k: with_column("probabilities", v) for k, v in other_probabilities(fit, new).items()}
     for name, detections in dict(ours=ours, **rivals).items():
-        each = probability_quality(match(detections, test.objects, [0.5]))
+        each = probability_quality(detections.match([0.5]))
         print(f"{name}: Brier score {each['brier']:.4f}, off by {100 * each['error']:.1f} points")
 
     for count, times in args.draw:
         seeds = trange(times, leave=False, disable=None)
-        shares = 100 * np.array([coverage_from(count, s, pool, test, test_cfg) for s in seeds])
+        shares = 100 * np.array([coverage_from(count, s, pool, test) for s in seeds])
         low, high = np.percentile(shares, [5, 95])
         print(f"From {count} images: {shares.mean():.1f}%, nine in ten {low:.1f} to {high:.1f}")
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from mmengine.config import DictAction
 
 from wlu_mmdet.apis.export.runtime import detect
-from wlu_mmdet.core.matching import match, objects_table, stacked
+from wlu_mmdet.core.labelled import objects_table, stacked
+from wlu_mmdet.core.matching import match
 from wlu_mmdet.core.precision import average_precision
 from wlu_mmdet.datasets.images import read_image
 from wlu_mmdet.engine.configs.files import load_config
@@ -24,8 +25,8 @@ def main() -> None:
     session = open_session(args.model)
     images = labelled_images(load_config(args.config, args.cfg_options), "test")
     infos = [images.get_data_info(row) for row in range(len(images))]
-    found = stacked([detect(session, read_image(info["img_path"])) for info in infos])
-    found["bboxes"] = found.pop("boxes")
+    outputs = (detect(session, read_image(info["img_path"])) for info in infos)
+    found = stacked([dict(bboxes=each.pop("boxes"), **each) for each in outputs])
     ap = 100 * average_precision(match(found, objects_table([i["instances"] for i in infos])))
     print(f"mAP {ap.mean():.2f}, AP50 {ap[0]:.2f}, AP75 {ap[5]:.2f}")
 

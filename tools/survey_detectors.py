@@ -9,6 +9,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,14 @@ from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 
 from wlu_mmdet.apis.loading import plugin_config
-from wlu_mmdet.core.calibration.fit import Examples, fit_calibration, fit_ranker
-from wlu_mmdet.core.coverage import Coverage
+from wlu_mmdet.core.calibration.calibrator import Calibrator
+from wlu_mmdet.core.calibration.fit import Examples, fit_ranker
 from wlu_mmdet.datasets.pipelines import inference_loader, innermost
 from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.engine.logs import quietly
 from wlu_mmdet.engine.running import earliest_source
+from wlu_mmdet.models.plan import Plan
 from wlu_mmdet.models.sources import Batch
-from wlu_mmdet.postprocess.pipeline import fusing, with_keys
 
 SHIPPED = Path(mmdet.__file__).parent / ".mim"
 _DOWNLOADS = ("pretrained", "teacher_ckpt")
@@ -87,27 +88,18 @@ def abilities(path: Path) -> list[str]:
             layer.train().momentum = 1
     model.extract_feat(batches[0]["inputs"].repeat(2, 1, 1, 1))
     model.eval()
-    source = earliest_source(model, [Batch.of(**_named(batch)) for batch in batches])
-
-    gets = ["intervals"]
-    if "nms" not in source.skip:
-        gets.append("fusion")
-        cfg.model.test_cfg = with_keys(cfg.model.test_cfg, nms=fusing(cfg.model.test_cfg))
-    cfg.model.test_cfg = with_keys(cfg.model.test_cfg, intervals=dict(level=0.5))
-    model.adopt_calibration(None, cfg)
-    source, steps, _ = model.wlu_plan()
-    detections = source.detect(model, batch := Batch.of(**_named(batches[0])), steps)
+    plan, batch = model.wlu_plan(), Batch.of(**batches[0])
+    source = earliest_source(model, plan, [batch])
+    fuses = "nms" not in source.skip
+    plan = Plan.of(model, plan.post.with_nms("MNMS") if fuses else plan.post, source).clipped()
+    detections = plan.detect(model, batch)
     if not len(ones := torch.ones(len(detections.scores), 10)):
         raise ValueError("With random weights it gives no box to try")
     examples = Examples(detections, batch.sizes, ones > 0, ones[:, 0], ones[:, :4])
-    model.adopt_calibration(fit_calibration(fit_ranker(examples), Coverage(0.5))[0], cfg)
-    if not inference_detector(model, image).pred_instances.edge_intervals.isfinite().all():
+    plan = replace(plan, calibrator=Calibrator(level=0.5).fit_ranking(fit_ranker(examples)))
+    if not plan.predict(model, batch)[0].pred_instances.edge_intervals.isfinite().all():
         raise ValueError("Its intervals are not finite")
-    return gets + ["variance branch"] * bool(model.head_decoder)
-
-
-def _named(batch: dict) -> dict:
-    return dict(inputs=batch["inputs"], samples=batch["data_samples"])
+    return ["intervals", *["fusion"] * fuses, *["variance branch"] * bool(model.head_decoder)]
 
 
 def main() -> None:

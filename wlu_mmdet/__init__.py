@@ -1,38 +1,57 @@
-"""YOLO-wLU for MMDetection. Importing the package registers its components."""
+"""YOLO-wLU, tighter boxes and calibrated error bars, for MMDetection and for any other detector.
 
-from .engine.install import require_mmcv
+Importing the package registers its components with MMDetection, if that is installed.
+``Calibrator``, and the functions that are given a results file, work without it.
+"""
 
-require_mmcv()  # before mmdet is imported, whose own errors give no remedy
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
 
-from .apis.predictor import Predictor  # noqa: E402
-from .core.calibration.stored import migrate  # noqa: E402
-from .core.paths import config  # noqa: E402
-from .datasets import batches  # noqa: E402, F401  (it registers its sampler and its collate function)
-from .datasets.dataset import WLUDataset  # noqa: E402
-from .engine import safe_loading as checkpoints  # noqa: E402
-from .engine import unfolding  # noqa: E402, F401  (it registers its hook)
-from .engine.metrics import (
-    UncertaintyMetric,
-    WLUCocoMetric,
+from .apis.plugin import register
+from .engine.install import require_mmdetection
+
+# Each public name is imported when it is first used, from this module.
+_STANDALONE = dict(
+    Calibrator="core.calibration.calibrator",
+    calibrate="apis.fitting",
+    config="core.paths",
+    evaluate="apis.evaluate",
+    upgrade="apis.fitting",
 )
-from .engine.runner import WLURunner  # noqa: E402
-from .models import GaussianYOLOV3Head, NLLTanhLoss, WLUDetector  # noqa: E402
-from .postprocess import MNMS, UncertaintyScore  # noqa: E402
-from .report.visualizer import WLUVisualizer  # noqa: E402
+_NEED_MMDETECTION = dict(
+    GaussianYOLOV3Head="models",
+    MNMS="postprocess.suppress",
+    NLLTanhLoss="models",
+    Predictor="apis.predictor",
+    UncertaintyMetric="engine.metrics.uncertainty",
+    UncertaintyScore="postprocess.rescore",
+    WLUCocoMetric="engine.metrics.coco",
+    WLUDataset="datasets.dataset",
+    WLUDetector="models",
+    WLURunner="engine.runner",
+    WLUVisualizer="report.visualizer",
+    export="apis.export",
+)
+__all__ = [*_STANDALONE, *_NEED_MMDETECTION]
 
-checkpoints.register_safe_loaders(migrate)
 
-__all__ = [
-    "MNMS",
-    "GaussianYOLOV3Head",
-    "NLLTanhLoss",
-    "Predictor",
-    "UncertaintyMetric",
-    "UncertaintyScore",
-    "WLUCocoMetric",
-    "WLUDataset",
-    "WLUDetector",
-    "WLURunner",
-    "WLUVisualizer",
-    "config",
-]
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _NEED_MMDETECTION:
+        register()
+    module = (_STANDALONE | _NEED_MMDETECTION)[name]
+    return getattr(importlib.import_module(f".{module}", __name__), name)
+
+
+# Registering takes seconds, which `wlu --help` and the jobs on results files should not wait for.
+# The `wlu` command registers when it loads a model.
+if Path(sys.argv[0]).stem != "wlu":
+    try:
+        require_mmdetection()
+    except ImportError:
+        pass  # it is raised again where MMDetection is needed
+    else:
+        register()

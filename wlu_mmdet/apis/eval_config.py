@@ -1,40 +1,46 @@
-"""A config for a checkpoint and some labels, so that a user need not write one."""
+"""Open a checkpoint with a config that tests it on the labels that a user names."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
 from ..datasets.discovery import find_splits
-from ..datasets.pipelines import configured_classes, inference_loader, innermost, resizing_steps
-from ..engine.configs.files import load_config
-from ..engine.configs.stored import stored_config, stored_datasets
-from ..engine.safe_loading import stored_classes
-from .loading import read_checkpoint
+from ..datasets.pipelines import (
+    inference_loader,
+    inference_pipeline,
+    innermost,
+    resizing_steps,
+)
+from ..engine.configs.stored import stored_datasets
+from .inputs import Inputs
+from .loading import load
 
 _META = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "border")
 
 
-def config_for(
-    checkpoint: str,
-    labels: Path,
-    images: Path | None = None,
-    split: str | None = None,
-    config: str | None = None,
-) -> tuple[Config, list[str]]:
-    """Return a config that validates and tests the checkpoint on the labels, and notes on those.
+def load_with_data(inputs: Inputs) -> tuple[Any, list[str]]:
+    """Return the detector, whose ``cfg`` names the images to use, and notes on the labels."""
+    model = load(inputs.model, inputs.config, inputs.device, inputs.cfg_options)
+    if not inputs.labels:
+        return model, []
+    if not model.classes:
+        raise ValueError(f"{inputs.model} names no classes. Give a --config with metainfo.classes.")
+    if inputs.config is None:
+        trained_on = stored_datasets(model.meta, "train_dataloader", "trained_on")
+        model.cfg.update(default_scope="mmdet", trained_on=trained_on)
+    images = Path(inputs.images) if inputs.images else None
+    notes = _use_labels(model.cfg, model.classes, Path(inputs.labels), images, inputs.split)
+    options = (inputs.cfg_options or {}).items()
+    model.cfg.merge_from_dict({k: v for k, v in options if not k.startswith("model")})
+    return model, notes
 
-    Args:
-        split: By default ``val``, or else ``test``, or else the only one.
-        config: Needed only if the checkpoint does not carry a usable one.
-    """
-    stored = read_checkpoint(checkpoint)
-    cfg = load_config(config) if config else stored_config(stored)
-    if not config:
-        trained_on = stored_datasets(stored, "train_dataloader", "trained_on")
-        cfg.update(default_scope="mmdet", trained_on=trained_on)
-    if not (classes := stored_classes(stored) or configured_classes(cfg)):
-        raise ValueError(f"{checkpoint} names no classes. Give a --config with metainfo.classes.")
+
+def _use_labels(
+    cfg: Config, classes: Sequence[str], labels: Path, images: Path | None, split: str | None
+) -> list[str]:
+    """Make the config validate and test on ``split``: by default ``val``, ``test`` or ``train``."""
     splits, notes = find_splits(labels, images=images)
     name = split or next(name for name in ("val", "test", "train") if name in splits)
     if name not in splits:
@@ -47,8 +53,8 @@ def config_for(
     keys = ("ignore_classes", "omit_classes")
     settings: dict[str, Any] = {key: each[key] for each in sources for key in keys if key in each}
     settings |= splits[name].settings
-    load = dict(innermost(inference_loader(cfg)).pipeline[0], type="LoadImageFromFile")
-    pipeline = [load, *resizing_steps(cfg), dict(type="PackDetInputs", meta_keys=_META)]
+    first = dict(inference_pipeline(cfg)[0], type="LoadImageFromFile")
+    pipeline = [first, *resizing_steps(cfg), dict(type="PackDetInputs", meta_keys=_META)]
     dataset = dict(settings, type="WLUDataset", test_mode=True, pipeline=pipeline)
     dataset["metainfo"] = dict(classes=tuple(classes))
     evaluator = dict(settings, type="WLUCocoMetric", img_dir=settings["data_prefix"]["img"])
@@ -58,4 +64,4 @@ def config_for(
         cfg[f"{stage}_dataloader"] = dict(batch_size=1, sampler=sampler, dataset=dataset)
         cfg[f"{stage}_evaluator"], cfg[f"{stage}_cfg"] = evaluator, {}
     cfg.pop("calib_dataloader", None)
-    return cfg, notes
+    return notes

@@ -42,7 +42,7 @@ def import_darknet(
     cfg = _config(net, classes)
     model = MODELS.build(copy.deepcopy(cfg.model))
     load_weights(model, values)
-    save_model(model, cfg, classes, out)
+    save_model(model.state_dict(), cfg, classes, out)
 
 
 def _read_names(path: Path) -> tuple[str, ...]:

@@ -1,8 +1,8 @@
-"""Open a trained detector, and store one."""
+"""The one way to open a trained detector, and to store one."""
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +16,84 @@ from mmengine.runner import CheckpointLoader
 from ..core.files import replacing, require_free, write_text
 from ..datasets.labels import require_same_order
 from ..datasets.pipelines import configured_classes
-from ..engine.configs.files import copy_config
+from ..engine.configs.files import copy_config, load_config
+from ..engine.configs.stored import stored_config
 from ..engine.configs.text import config_text
 from ..engine.devices import usable_device
-from ..engine.install import ops_device, to_channels_last
+from ..engine.layout import to_channels_last
 from ..engine.logs import quietly
 from ..engine.safe_loading import stored_classes
-from ..models.detector import WLUDetector, detector_class
-from ..models.ssd import mend_heads
-from ..postprocess.keys import OURS, names_fusion
-from ..postprocess.pipeline import fusing, with_keys
+from ..models.detector import as_wlu_detector
+from ..models.loading import class_counts
+from ..postprocess.keys import with_keys
+from ..postprocess.nms import ops_device
 from .pretrained import DETR, detr_checkpoint
+
+_NOT_CHECKPOINTS = {
+    ".onnx": "an ONNX graph, which runs in ONNX Runtime. Give the model.pth that it came from",
+    ".json": "a JSON file. A COCO results file serves `wlu upgrade`, `calibrate`, `evaluate` and "
+    "`predict`, as their first argument",
+    ".pkl": "a pickle, such as `tools/test.py --out` writes. For a results file that `wlu` reads, "
+    "add --cfg-options test_evaluator.outfile_prefix=results to that command",
+}
+
+
+def load(
+    checkpoint: str | Path,
+    config: str | Path | Config | None = None,
+    device: str | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Open a trained detector. No code in the checkpoint is run.
+
+    Args:
+        checkpoint: A file or URL, or ``detr-resnet-50``.
+        config: By default, the one that the checkpoint carries.
+        device: By default, a GPU if there is one.
+        cfg_options: Changes to the config, by dotted keys.
+
+    Returns:
+        A ``WLUDetector`` in evaluation mode. It has ``cfg``, the checkpoint's ``meta``, and
+        ``classes``, which is None if neither the checkpoint nor the config names them.
+
+    Raises:
+        RuntimeError: If the checkpoint leaves any of the model's weights unfilled.
+    """
+    stored = _read_checkpoint(checkpoint)
+    if config is None:
+        cfg = stored_config(stored)
+    else:
+        cfg = copy_config(config if isinstance(config, Config) else load_config(config))
+    cfg.merge_from_dict(dict(cfg_options or {}))
+    cfg = plugin_config(cfg)
+    require_same_order(stored_classes(stored), configured_classes(cfg))
+
+    init_default_scope("mmdet")
+    try:
+        model = revert_sync_batchnorm(MODELS.build(cfg.model))
+    except (KeyError, TypeError) as error:  # an unknown component or key
+        raise ValueError(str(error)) from error
+    with contextlib.suppress(RuntimeError):  # for a shape, which `require_filled` explains
+        model.load_state_dict(_unwrapped(stored.get("state_dict", stored)), strict=False)
+    model.load_check.require_filled()
+    counts = {count for _, count in class_counts(model)}
+    named = (stored_classes(stored), configured_classes(cfg))
+    model.classes = next((tuple(n) for n in named if n and counts <= {len(n)}), None)
+    model.cfg, model.meta = cfg, stored.get("meta", {})
+
+    if model.head_decoder:  # other heads may view their maps in ways that need the usual layout
+        to_channels_last(model)
+    where = usable_device(device)
+    # A distilled detector's `to` takes a device alone, and its `eval` returns nothing.
+    model.to(where if model.head_decoder else ops_device(where))  # stock code needs mmcv's ops
+    model.eval()
+    return model
 
 
 def plugin_config(cfg: Config) -> Config:
-    """Copy a config, and make it use ``WLURunner``, and ``WLUDetector`` on top of its own class."""
+    """Return a copy of a config that uses ``WLURunner``, and ``WLUDetector`` over its class."""
     cfg = copy_config(cfg)
-    if str(cfg.model.type).rpartition(".")[2] != "WLUDetector":
-        cfg.model.type, cfg.model.base = "WLUDetector", cfg.model.type
+    cfg.model = as_wlu_detector(cfg.model)
     cfg.model.test_cfg = with_keys(cfg.model.get("test_cfg") or {})
     cfg.setdefault("runner_type", "WLURunner")
     imports = cfg.get("custom_imports", {}).get("imports", [])
@@ -42,47 +102,13 @@ def plugin_config(cfg: Config) -> Config:
     return cfg
 
 
-def load_detector(cfg: Config, checkpoint: str | Path, device: str | None = None) -> WLUDetector:
-    """Build the config's model as a ``WLUDetector``, ready to predict."""
-    stored = read_checkpoint(checkpoint)
-    require_same_order(stored_classes(stored), configured_classes(cfg))
-    return build_detector(cfg, stored, device)
-
-
-def read_checkpoint(path: str | Path) -> dict:
+def _read_checkpoint(path: str | Path) -> dict:
     if path == DETR and not Path(path).is_file():
         return detr_checkpoint()
-    if Path(path).suffix.lower() == ".onnx":
-        raise ValueError(
-            f"{path} is an ONNX graph, which runs in ONNX Runtime. Give the model.pth that it was "
-            "exported from."
-        )
+    if kind := _NOT_CHECKPOINTS.get(Path(path).suffix.lower()):
+        raise ValueError(f"{path} is not a checkpoint but {kind}.")
     with quietly():
         return CheckpointLoader.load_checkpoint(str(path), map_location="cpu")
-
-
-def build_detector(cfg: Config, checkpoint: dict, device: str | None) -> WLUDetector:
-    """Raise ``RuntimeError`` if the checkpoint leaves any of the model's weights unfilled."""
-    init_default_scope("mmdet")
-    try:
-        model = revert_sync_batchnorm(MODELS.build(plugin_config(cfg).model))
-    except (KeyError, TypeError) as error:  # an unknown component or key
-        raise ValueError(str(error)) from error
-    state = _unwrapped(checkpoint.get("state_dict", checkpoint))
-    with contextlib.suppress(RuntimeError):  # for a shape, which `require_filled` explains
-        model.load_state_dict(state, strict=False)
-    model.load_check.require_filled()
-    model.cfg = cfg
-    return _placed(model, usable_device(device), decoded=bool(model.head_decoder))
-
-
-def _placed(model: Any, device: torch.device, decoded: bool) -> Any:
-    """A distilled detector's ``to`` takes a device alone, and its ``eval`` returns nothing."""
-    if decoded:  # other heads may view their maps in ways that need the usual layout
-        to_channels_last(model)
-    model.to(device if decoded else ops_device(device))  # stock code needs mmcv's ops
-    model.eval()
-    return model
 
 
 def _unwrapped(state: dict) -> dict:
@@ -92,42 +118,17 @@ def _unwrapped(state: dict) -> dict:
     return weights
 
 
-def stock_detector(
-    cfg: Config, checkpoint: str | Path, device: torch.device, test_cfg: dict | None = None
-) -> Any:
-    """Build the same network as MMDetection would have it, with none of our parts, to time it."""
-    cfg = plugin_config(cfg)
-    model = cfg.model
-    model.test_cfg = model.test_cfg if test_cfg is None else test_cfg
-    model.type = detector_class(model.pop("base", None), model)
-    model.pop("variance_branch", None)
-    if names_fusion(model.test_cfg):
-        model.test_cfg = with_keys(model.test_cfg, nms=fusing(model.test_cfg, "nms"))
-    if model.test_cfg.keys() <= set(OURS):
-        del model["test_cfg"]
-    if (model.get("bbox_head") or {}).get("type") == "GaussianYOLOV3Head":
-        ours = ("loss_xy", "loss_wh", "weigh_by_size", "scale_gradient", "predicts_stds")
-        model.bbox_head = {k: v for k, v in model.bbox_head.items() if k not in ours}
-        model.bbox_head.type = "YOLOV3Head"
-    stock = revert_sync_batchnorm(MODELS.build(model))
-    mend_heads(stock)
-    stored = read_checkpoint(checkpoint)
-    stock.load_state_dict(_unwrapped(stored.get("state_dict", stored)), strict=False)
-    stock.cfg = cfg
-    return _placed(stock, device, decoded=False)
-
-
 def require_free_model(out: Path, overwrite: bool) -> None:
+    """Raise ``FileExistsError`` if ``save_model`` would replace files unasked."""
     require_free(out / "config.py", out / "model.pth", overwrite=overwrite)
 
 
-def save_model(model: torch.nn.Module, cfg: Config, classes: Sequence[str], out: Path) -> None:
-    """Write ``config.py``, and ``model.pth`` with the weights, the class names and the config."""
-    text = config_text(cfg)
-    state = model.state_dict()
+def save_model(
+    state: dict, cfg: Config, classes: Sequence[str], out: Path, comment: str = ""
+) -> None:
+    """Write ``config.py``, and ``model.pth`` with a state dict, the class names and the config."""
+    text = comment + config_text(cfg)
     state.update({name: value.cpu().contiguous() for name, value in state.items()})
-    if stored := getattr(model, "stored_calibration", None):
-        state.update(stored.to_state())
     meta = dict(cfg=text, dataset_meta=dict(classes=tuple(classes)))
     with replacing(out / "model.pth") as scratch:
         torch.save(dict(state_dict=state, meta=meta), scratch)

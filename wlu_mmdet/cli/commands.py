@@ -1,4 +1,4 @@
-"""What each verb of ``wlu`` does with its arguments."""
+"""What each verb calls and prints. Imports are local, so that a verb loads only what it needs."""
 
 import argparse
 import json
@@ -9,143 +9,170 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from mmengine.config import Config, DictAction
-from mmengine.device import get_device
+from ..apis.inputs import is_results_file, refuse_options
+from ..apis.plugin import register
 
-from ..apis.eval_config import config_for
-from ..apis.evaluate import evaluate
-from ..apis.export import export
-from ..apis.fitting.calibrate import calibrate
-from ..apis.fitting.upgrade import upgrade
-from ..apis.import_darknet import import_darknet
-from ..apis.init import init, open_start
-from ..apis.predict import predict
-from ..apis.predictor import Predictor
-from ..apis.pretrained import DETR
-from ..core.coverage import Coverage
-from ..core.files import require_free, write_text
-from ..engine.configs.files import load_config
-from ..engine.devices import select_device
-from ..experiments.ablate import ablate
-from ..experiments.benchmark import benchmark
-from ..experiments.demo import demo
-from ..report.ablation import accuracy_table
-from ..report.benchmark import markdown
-from ..report.evaluation import verdict
+_DETR = "detr-resnet-50"
 
 
-def _demo(args: argparse.Namespace) -> None:
-    select_device(args.device or get_device())  # it is small enough for a CPU
-    print(demo(args.out, args.overwrite))
-
-
-def _init(args: argparse.Namespace) -> None:
-    if args.config and not args.weights:
-        raise ValueError("--config describes the checkpoint of --from. Give both.")
-    start = args.weights and open_start(args.weights, args.config)
-    data = (args.train or args.dataset, args.out, args.val, args.images)
-    options = (args.training_device, args.overwrite, start, args.minutes)
-    print(init(*data, *options, args.classes, args.ignore))
-    print(f"Wrote {args.out}. Next: mim train wlu_mmdet {shlex.quote(str(args.out))}")
-
-
-def _import_darknet(args: argparse.Namespace) -> None:
-    import_darknet(args.cfg, args.weights, args.names, args.out, args.overwrite)
-    print(f"Wrote config.py and model.pth into {args.out}")
-
-
-def _ablate(args: argparse.Namespace) -> None:
-    options = (args.seeds, args.overwrite, args.rivals)
-    results = ablate(_config(args), args.out, args.checkpoint, *options)
-    print(f"{accuracy_table(results).markdown()}\nReport: {args.out / 'report.html'}")
-
-
-def _calibrate(args: argparse.Namespace) -> None:
-    coverage = Coverage(args.level, args.joint)
-    print(calibrate(*_config_and_checkpoint(args), args.out, coverage, args.overwrite))
-    print(f"Wrote config.py and model.pth into {args.out}")
-
-
-def _upgrade(args: argparse.Namespace) -> None:
-    cfg, checkpoint = _config_and_checkpoint(args)
-    options = (Coverage(args.level, args.joint), args.max_images, args.overwrite, args.flip)
-    print(upgrade(cfg, checkpoint, args.out, *options))
-    print(f"Wrote config.py and model.pth into {args.out}")
-
-
-def _predict(args: argparse.Namespace) -> None:
-    engine = args.engine or "torch"
-    settings = (args.config, args.device, args.level, args.joint, args.batch_size, engine)
-    usual = 0.9 if args.checkpoint == DETR else 0.3  # two thirds of DETR's over 0.3 match nothing
-    score_thr = usual if args.score_thr is None else args.score_thr
-    options = (score_thr, args.candidates, args.overwrite, args.format, args.pictures)
-    predictor = Predictor(args.checkpoint, *settings)
-    results = predict(predictor, args.inputs, args.out, *options, choose_engine=not args.engine)
-    print(f"Wrote {len(results['images'])} results into {args.out}")
-    if args.checkpoint == DETR:
-        print(f"Its intervals are for photos like COCO's. For yours: wlu calibrate {DETR} LABELS")
-    if results["failed"]:
-        sys.exit("\n".join(f"wlu: {failure['error']}" for failure in results["failed"]))
-
-
-def _evaluate(args: argparse.Namespace) -> None:
-    mend = ["wlu", "calibrate", args.checkpoint, str(args.labels)]
-    for name in ("images", "split", "config"):
-        mend += [f"--{name}", str(value)] if (value := getattr(args, name)) else []
-    cfg = _config_for(args.checkpoint, args.labels, args)
-    options = (args.group_by, [*mend, "--out", str(args.out / "calibrated")], args.overwrite)
-    results = evaluate(cfg, args.checkpoint, args.out, *options, args.bfloat16)
-    print(*verdict(results), f"Report: {args.out / 'report.html'}", sep="\n")
-
-
-def _export(args: argparse.Namespace) -> None:
-    # The graph runs anywhere. Its check against ONNX Runtime is tightest on the CPU.
-    settings = (args.config, args.device or "cpu", args.level, args.joint)
-    predictor = Predictor(args.checkpoint, *settings, engine="torch")
-    compared = export(predictor, args.out, args.overwrite)
-    print(f"Wrote {args.out}. ONNX Runtime agrees with PyTorch on {compared} test detections.")
-
-
-def _benchmark(args: argparse.Namespace) -> None:
-    if args.config and not args.checkpoint:
-        raise ValueError("Give a checkpoint with the config: random weights would mislead.")
-    require_free(*filter(None, [args.json]), overwrite=args.overwrite)
-    with tempfile.TemporaryDirectory() as folder:
-        if not args.checkpoint:
-            demo(Path(folder))
-            args.config, args.checkpoint = f"{folder}/config.py", f"{folder}/model.pth"
-        results = benchmark(_config(args), args.checkpoint, args.device, args.parts)
-    print(markdown(results))
-    if args.json:
-        write_text(args.json, json.dumps(results, indent=1))
-
-
-def _config(args: argparse.Namespace) -> Config:
-    return load_config(args.config, _options(args))
-
-
-def _options(args: argparse.Namespace) -> dict[str, Any]:
-    DictAction([], "options")(argparse.ArgumentParser(), args, args.cfg_options)
-    return args.options
-
-
-def _config_and_checkpoint(args: argparse.Namespace) -> tuple[Config, str]:
-    """Read ``CONFIG CHECKPOINT`` or ``MODEL LABELS``, whichever was given."""
-    if args.first != DETR and Path(args.first).suffix in ("", ".py", ".json", ".yaml", ".yml"):
-        return load_config(args.first, _options(args)), args.second
-    cfg = _config_for(args.first, Path(args.second), args)
-    cfg.merge_from_dict(_options(args))
-    return cfg, args.first
-
-
-def _config_for(checkpoint: str, labels: Path, args: argparse.Namespace) -> Config:
-    cfg, notes = config_for(checkpoint, labels, args.images, args.split, args.config)
-    print(*notes, sep="\n", end="\n" * bool(notes))
-    return cfg
-
-
-def run(args: argparse.Namespace) -> None:
+def run(verb: str, **given: Any) -> None:
+    """Run a verb with the arguments that were given. The others keep their functions' defaults."""
     warnings.filterwarnings("ignore", ".*torch.(meshgrid|cuda.amp)")  # MMDetection's own calls
-    if args.device:
-        select_device(args.device)
-    globals()[f"_{args.verb.replace('-', '_')}"](args)
+    options = {name: value for name, value in given.items() if value is not None}
+    needs_model = verb not in ("calibrate", "upgrade", "evaluate", "predict")
+    if needs_model or "device" in options or "cfg_options" in options:
+        register()
+        from mmengine.config import DictAction
+
+        from ..engine.devices import select_device
+
+        if "device" in options:
+            select_device(options["device"])
+        if "cfg_options" in options:
+            parsed = argparse.Namespace()
+            DictAction([], "cfg_options")(argparse.ArgumentParser(), parsed, options["cfg_options"])
+            options |= vars(parsed)
+    globals()[f"_{verb.replace('-', '_')}"](**options)
+
+
+def _demo(out: Path, overwrite: bool, device: str | None = None) -> None:
+    from mmengine.device import get_device
+
+    from ..engine.devices import select_device
+    from ..experiments.demo import demo
+
+    select_device(device or get_device())  # it is small enough for a CPU, even beside a GPU
+    print(demo(out, overwrite))
+
+
+def _init(
+    out: Path,
+    dataset: Path | None = None,
+    train: Path | None = None,
+    weights: str | None = None,
+    config: str | None = None,
+    training_device: str | None = None,
+    **options: Any,
+) -> None:
+    from ..apis.init import init, open_start
+
+    if not (labels := dataset or train) or (dataset and train):
+        raise ValueError("Give either a dataset's folder or --train LABELS.")
+    if config and not weights:
+        raise ValueError("--config describes the checkpoint of --from. Give both.")
+    start = open_start(weights, config) if weights else None
+    print(init(labels, out, device=training_device, start=start, **options))
+    print(f"Wrote {out}. Next: mim train wlu_mmdet {shlex.quote(str(out))}")
+
+
+def _import_darknet(cfg: Path, weights: Path, names: Path, out: Path, overwrite: bool) -> None:
+    from ..apis.import_darknet import import_darknet
+
+    import_darknet(cfg, weights, names, out, overwrite)
+    print(f"Wrote config.py and model.pth into {out}")
+
+
+def _calibrate(**options: Any) -> None:
+    from ..apis.fitting import calibrate
+
+    print(calibrate(**_model_and_data(**options)))
+
+
+def _upgrade(**options: Any) -> None:
+    from ..apis.fitting import upgrade
+
+    print(upgrade(**_model_and_data(**options)))
+
+
+def _model_and_data(first: str, second: str, **options: Any) -> dict[str, Any]:
+    """Read ``MODEL LABELS`` or ``CONFIG CHECKPOINT``, whichever was given."""
+    is_config = first != _DETR and Path(first).suffix in ("", ".py", ".yaml", ".yml")
+    if is_config or (is_results_file(first) and Path(second).suffix in (".pth", ".pt", ".ckpt")):
+        refuse_options("CONFIG CHECKPOINT", config=options.get("config"))
+        return dict(options, config=first, model=second)
+    return dict(options, model=first, labels=second)
+
+
+def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
+    from ..apis.predict.command import Output, predict_files, predict_results_file
+
+    # Two thirds of DETR's detections over 0.3 match nothing.
+    score_thr = options.pop("score_thr", 0.9 if model == _DETR else 0.3)
+    output = Output(out, score_thr, *map(options.pop, ("format", "pictures", "overwrite")))
+    calibration, images = options.pop("calibration", None), options.pop("images", None)
+    if is_results_file(model):
+        coverage = {name: options.pop(name, None) for name in ("level", "joint")}
+        refuse_options("a results file", **options | dict(engine=options["engine"] != "auto"))
+        if not calibration or len(inputs) > 1:
+            raise ValueError("Give RESULTS.json, one IMAGES.json, and --calibration FILE.")
+        predict_results_file(Path(model), inputs[0], calibration, output, images, **coverage)
+    else:
+        refuse_options("a checkpoint", calibration=calibration, images=images)
+        register()
+        from ..apis.predictor import Predictor
+        from ..engine.inference import engine_for_job
+
+        candidates, engine = options.pop("candidates"), options.pop("engine")
+
+        def make_predictor(images: int) -> Predictor:
+            return Predictor(model, engine=engine_for_job(engine, images), **options)
+
+        predict_files(make_predictor, inputs, output, candidates)
+    print(*output.notes, f"Wrote {output.count} results into {out}", sep="\n")
+    if model == _DETR:
+        print(f"Its intervals are for photos like COCO's. For yours: wlu calibrate {_DETR} LABELS")
+    if output.failures:
+        sys.exit("\n".join(f"wlu: {failure}" for failure in output.failures))
+
+
+def _evaluate(out: Path, **options: Any) -> None:
+    from ..apis.evaluate import evaluate
+    from ..report.evaluation import verdict
+
+    results = evaluate(out=out, **options)
+    print(*results["notes"], *verdict(results), f"Report: {out / 'report.html'}", sep="\n")
+
+
+def _ablate(config: str, out: Path, cfg_options: dict | None = None, **options: Any) -> None:
+    from ..engine.configs.files import load_config
+    from ..experiments.ablate import ablate
+    from ..report.ablation import accuracy_table
+
+    options.pop("device", None)  # `run` has selected it
+    results = ablate(load_config(config, cfg_options), out, **options)
+    print(f"{accuracy_table(results).markdown()}\nReport: {out / 'report.html'}")
+
+
+def _export(out: Path, **options: Any) -> None:
+    from ..apis.export import export
+
+    compared = export(out=out, **options)
+    print(f"Wrote {out}. ONNX Runtime agrees with PyTorch on {compared} test detections.")
+
+
+def _benchmark(
+    parts: list[str],
+    overwrite: bool,
+    config: str | None = None,
+    checkpoint: str | None = None,
+    json_file: Path | None = None,
+    cfg_options: dict | None = None,
+    device: str | None = None,
+) -> None:
+    from ..core.files import require_free, write_text
+    from ..engine.configs.files import load_config
+    from ..experiments.benchmark import benchmark
+    from ..experiments.demo import demo
+    from ..report.benchmark import markdown
+
+    if config and not checkpoint:
+        raise ValueError("Give a checkpoint with the config: random weights would mislead.")
+    require_free(*filter(None, [json_file]), overwrite=overwrite)
+    with tempfile.TemporaryDirectory() as folder:
+        if not (config and checkpoint):
+            demo(Path(folder))
+            config, checkpoint = f"{folder}/config.py", f"{folder}/model.pth"
+        results = benchmark(load_config(config, cfg_options), checkpoint, device, parts)
+    print(markdown(results))
+    if json_file:
+        write_text(json_file, json.dumps(results, indent=1))

@@ -1,44 +1,73 @@
-"""Geometry of boxes. Leading dimensions broadcast."""
+"""Geometry of (x1, y1, x2, y2) boxes, as torch tensors or NumPy arrays.
 
+Leading dimensions broadcast, so ``box_iou(a[:, None], b)`` compares every pair.
+"""
+
+from typing import Any
+
+import numpy as np
 import torch
-from torch import Tensor
+
+Array = Any  # a torch tensor or a NumPy array
+
+EDGES = ("x1", "y1", "x2", "y2")
 
 
-def box_sizes(boxes: Tensor) -> Tensor:
-    """(..., 4) -> (..., 2) width and height."""
+def library_of(array: Array) -> Any:
+    """Return the module ``torch`` or ``numpy``, whichever ``array`` belongs to."""
+    return torch if isinstance(array, torch.Tensor) else np
+
+
+def box_sizes(boxes: Array) -> Array:
+    """Return the (..., 2) width and height of (..., 4) boxes."""
     return boxes[..., 2:] - boxes[..., :2]
 
 
-def edge_sizes(boxes: Tensor) -> Tensor:
-    """(..., 4) -> (..., 4) the size across each edge: width, height, width, height."""
-    return per_edge(box_sizes(boxes))
-
-
-def per_edge(pairs: Tensor) -> Tensor:
-    """(..., 2) x and y -> (..., 4) x, y, x, y. ``Tensor.repeat`` takes five times as long."""
-    return torch.cat([pairs, pairs], dim=-1)
-
-
-def box_centres(boxes: Tensor) -> Tensor:
-    """(..., 4) -> (..., 2) x and y."""
+def box_centres(boxes: Array) -> Array:
+    """Return the (..., 2) x and y of the centres of (..., 4) boxes."""
     return (boxes[..., :2] + boxes[..., 2:]) / 2
 
 
-def border_margins(boxes: Tensor, limits: Tensor) -> Tensor:
-    """(N, 4) -> (N, 4) each edge's distance from its border of an image of size ``limits``."""
+def per_edge(pairs: Array) -> Array:
+    """Repeat (..., 2) values for x and y as (..., 4) values for x1, y1, x2 and y2."""
+    cat = torch.cat if isinstance(pairs, torch.Tensor) else np.concatenate
+    return cat([pairs, pairs], -1)
+
+
+def edge_sizes(boxes: Array) -> Array:
+    """Return the (..., 4) size of the box across each edge: width, height, width, height."""
+    return per_edge(box_sizes(boxes))
+
+
+def box_area(boxes: Array) -> Array:
+    """Return the (...) areas of (..., 4) boxes."""
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def intersection_area(a: Array, b: Array) -> Array:
+    """Return the (...) area that (..., 4) boxes ``a`` share with (..., 4) boxes ``b``."""
+    library = library_of(a)
+    width = library.minimum(a[..., 2], b[..., 2]) - library.maximum(a[..., 0], b[..., 0])
+    height = library.minimum(a[..., 3], b[..., 3]) - library.maximum(a[..., 1], b[..., 1])
+    return width.clip(min=0) * height.clip(min=0)
+
+
+def box_iou(a: Array, b: Array) -> Array:
+    """Return the (...) intersection over union of (..., 4) boxes. It is 0 for an empty box."""
+    shared = intersection_area(a, b)
+    return shared / (box_area(a) + box_area(b) - shared).clip(min=1e-30)
+
+
+def border_margins(boxes: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
+    """Return the (N, 4) distance from each edge to the image border on the same side.
+
+    Args:
+        boxes: (N, 4).
+        limits: (N, 4) width, height, width and height of each box's image.
+    """
     return torch.cat([boxes[:, :2], (limits - boxes)[:, 2:]], dim=1)
 
 
-def paired_iou(a: Tensor, b: Tensor) -> Tensor:
-    """(..., 4) and (..., 4) -> (...). Boxes without area have an IoU of 0."""
-    ax1, ay1, ax2, ay2 = a.unbind(-1)
-    bx1, by1, bx2, by2 = b.unbind(-1)
-    shared = (torch.min(ax2, bx2) - torch.max(ax1, bx1)).relu()
-    shared = shared * (torch.min(ay2, by2) - torch.max(ay1, by1)).relu()
-    union = (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared
-    return shared / union.clamp(min=1e-30)
-
-
-def outwards(moves: Tensor) -> Tensor:
-    """Turn (N, 4, ...) moves of x1, y1, x2, y2 into moves away from the centre, or back."""
-    return torch.cat([-moves[:, :2], moves[:, 2:]], dim=1)
+def outwards(shifts: torch.Tensor) -> torch.Tensor:
+    """Negate the (N, 4, ...) shifts of x1 and y1, so that a positive shift enlarges the box."""
+    return torch.cat([-shifts[:, :2], shifts[:, 2:]], dim=1)

@@ -1,22 +1,16 @@
-"""The coverage that intervals are to have."""
+"""The coverage that intervals should have, and the conformal quantile that gives it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
-
-_OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """What ``test_cfg.intervals`` asks for.
+    """A requested coverage, as in ``test_cfg.intervals``.
 
     Args:
-        level: The share of edges that lie in their intervals.
-        joint: Make that the share of boxes whose four edges all do.
+        level: The share of ground-truth edges that should lie inside their intervals.
+        joint: Make the level hold for all four edges of a box at once.
     """
 
     level: float = 0.9
@@ -28,13 +22,18 @@ class Coverage:
 
     @property
     def boxes_needed(self) -> int:
+        """The fewest true positives from which this level can be calibrated."""
         return math.ceil(round(self.level / (1 - self.level), 6))
 
     def rank(self, count: int, images: int | None = None) -> int:
-        """Index the conformal quantile among ``count`` sorted errors.
+        """Return the index of the conformal quantile among sorted residuals.
 
-        The usual rule allows for one more error that is worse than all. Boxes of one image are not
-        independent, so given the number of ``images``, this allows for one more such image.
+        The usual rank is ceil((n + 1) * level). The boxes of one image are not independent, so for
+        n boxes in m images the rank is ceil((n + n / m) * level).
+
+        Args:
+            count: The number of residuals, n.
+            images: The number of images that they come from, m. By default, n.
 
         >>> Coverage(0.9).rank(99)
         89
@@ -48,13 +47,3 @@ class Coverage:
                 "Label more images, or ask for a lower level."
             )
         return min(math.ceil(round((count + count / (images or count)) * self.level, 6)), count) - 1
-
-
-def relative_widths(
-    coverage: Coverage, boxes: int, factors: Callable[[Coverage], Tensor]
-) -> dict[str, Any]:
-    """Give the ``level``, ``joint``, and the intervals' ``relative_widths`` at other levels."""
-    own, levels = factors(coverage), sorted({*_OTHER_LEVELS, coverage.level})
-    others = [Coverage(level, coverage.joint) for level in levels]
-    widths = [(o.level, (factors(o) / own).tolist()) for o in others if o.boxes_needed <= boxes]
-    return dict(vars(coverage), relative_widths=widths)

@@ -3,15 +3,13 @@
 import numpy as np
 from scipy.stats import spearmanr
 
-from .calibration.features import MEASURES
+from .boxes import EDGES, edge_sizes
 from .matching import Matches
-
-EDGES = MEASURES[:4]
 
 
 def positives_at_score(matches: Matches, score: float) -> tuple[np.ndarray, np.ndarray]:
     """Count, at each threshold, the true and the false positives that reach ``score``."""
-    kept = (matches.detections["scores"] >= score) & ~matches.ignored
+    kept = (matches.detections.scores >= score) & ~matches.ignored
     true = matches.matched >= 0
     return (kept & true).sum(axis=1), (kept & ~true).sum(axis=1)
 
@@ -24,15 +22,10 @@ def false_positives_to_find(matches: Matches, counts: np.ndarray) -> np.ndarray:
     """
     result = np.full(len(counts), np.nan)
     for i, (matched, count) in enumerate(zip(matches.matched, counts, strict=True)):
-        scores = [np.inf, *matches.detections["scores"][matched >= 0]]  # that find 0, 1, 2, ...
+        scores = [np.inf, *matches.detections.scores[matched >= 0]]  # that find 0, 1, 2, ...
         if count < len(scores):
             result[i] = positives_at_score(matches, scores[count])[1][i]
     return result
-
-
-def edge_sizes(boxes: np.ndarray) -> np.ndarray:
-    """(N, 4) boxes -> (N, 4) width, height, width, height."""
-    return np.tile(boxes[:, 2:] - boxes[:, :2], 2)
 
 
 def uncertainty_and_error(matches: Matches) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -41,17 +34,17 @@ def uncertainty_and_error(matches: Matches) -> dict[str, tuple[np.ndarray, np.nd
     Errors and edge stds are relative to the box's size. In pixels, size alone would rank them.
     """
     detections, objects = matches.pairs()
-    sizes = edge_sizes(detections["bboxes"])
-    errors = (objects["bboxes"] - detections["bboxes"]) / sizes
+    sizes = edge_sizes(detections.bboxes)
+    errors = (objects.bboxes - detections.bboxes) / sizes
     pairs = {}
-    if "variances" in detections:
-        growth = np.log(edge_sizes(objects["bboxes"]) / sizes)[:, :2]
+    if detections.variances is not None:
+        growth = np.log(edge_sizes(objects.bboxes) / sizes)[:, :2]
         encoded = np.hstack([(errors[:, :2] + errors[:, 2:]) / 2, growth])
         for i, name in enumerate("xywh"):
-            pairs[name] = (np.sqrt(detections["variances"][:, i]), np.abs(encoded[:, i]))
-    if "edge_stds" in detections:
+            pairs[name] = (np.sqrt(detections.variances[:, i]), np.abs(encoded[:, i]))
+    if detections.edge_stds is not None:
         for i, name in enumerate(EDGES):
-            pairs[name] = (detections["edge_stds"][:, i] / sizes[:, i], np.abs(errors[:, i]))
+            pairs[name] = (detections.edge_stds[:, i] / sizes[:, i], np.abs(errors[:, i]))
     return pairs
 
 

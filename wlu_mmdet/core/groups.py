@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.stats import norm
 
+from .boxes import box_area, edge_sizes
 from .calibration.features import MEASURES
-from .errors import edge_sizes
-from .matching import Columns, Matches, rows_of
+from .matching import Matches
 from .quality import contains
+from .table import BoxTable
 
 _SIZES, _SCORES = (0, 16, 32, 96, np.inf), (0, 0.3, 0.7, np.inf)
 _MIN_IMAGES, _MIN_BOXES = 5, 20  # fewer say nothing
@@ -20,7 +21,7 @@ _COVERAGE_SLACK, _PROBABILITY_SLACK = 0.02, 0.03
 Groups = dict[tuple[str, str], np.ndarray]  # from a kind and a name to a mask of rows
 
 
-def _groups(rows: Columns, classes: Sequence[str], own: Sequence[str] | None) -> Groups:
+def _groups(rows: BoxTable, classes: Sequence[str], own: Sequence[str] | None) -> Groups:
     def bands(values: np.ndarray, bounds: Sequence[float], unit: str) -> dict[str, np.ndarray]:
         return {
             f"{low:g} to {high:g}{unit}" if high < np.inf else f"over {low:g}{unit}": (
@@ -29,14 +30,14 @@ def _groups(rows: Columns, classes: Sequence[str], own: Sequence[str] | None) ->
             for low, high in pairwise(bounds)
         }
 
-    names = np.array(own or [""])[rows["images"] if own else []]
+    names = np.array(own or [""])[rows.images if own else []]
     kinds = dict(
-        all={"all": np.ones(len(rows["scores"]), bool)},
+        all={"all": np.ones(len(rows.scores), bool)},
         group={name: names == name for name in sorted(set(own or ()))},
-        size=bands(np.sqrt(edge_sizes(rows["bboxes"])[:, :2].prod(axis=1)), _SIZES, " px"),
-        score=bands(rows["scores"], _SCORES, ""),
+        size=bands(np.sqrt(box_area(rows.bboxes)), _SIZES, " px"),
+        score=bands(rows.scores, _SCORES, ""),
     )
-    kinds["class"] = {name: rows["labels"] == label for label, name in enumerate(classes)}
+    kinds["class"] = {name: rows.labels == label for label, name in enumerate(classes)}
     return {(kind, name): mask for kind, masks in kinds.items() for name, mask in masks.items()}
 
 
@@ -73,10 +74,10 @@ def coverage_by_group(
         weights: From ``resamples``.
     """
     detections, objects = matches.pairs()
-    truth, intervals = objects["bboxes"].clip(0, detections["limits"]), detections["edge_intervals"]
-    if "size_intervals" in detections:
+    truth, intervals = objects.bboxes.clip(0, detections.limits), detections.edge_intervals
+    if detections.size_intervals is not None:
         truth = np.hstack([truth, edge_sizes(truth)[:, :2]])
-        intervals = np.hstack([intervals, detections["size_intervals"]])
+        intervals = np.hstack([intervals, detections.size_intervals])
     inside = contains(intervals, truth)
     held: Any = inside[:, :4].all(axis=1) if coverage["joint"] else inside[:, :4].mean(axis=1)
     groups = _groups(detections, classes, own)
@@ -84,7 +85,7 @@ def coverage_by_group(
     for name, column in zip(MEASURES, inside.T, strict=False):
         parts["edge", name] = (column, groups["all", "all"])
     rows = [
-        dict(kind=kind, name=name, **_mean(values[mask], detections["images"][mask], weights))
+        dict(kind=kind, name=name, **_mean(values[mask], detections.images[mask], weights))
         for (kind, name), (values, mask) in parts.items()
         if mask.any()
     ]
@@ -98,12 +99,12 @@ def probabilities_by_group(
     matches: Matches, classes: Sequence[str], own: Sequence[str] | None, weights: np.ndarray
 ) -> list[dict]:
     """Give the share of hits less the mean probability, of the detections over 0.1."""
-    likely = ~matches.ignored[0] & (matches.detections["probabilities"] > 0.1)
-    detections, hits = rows_of(matches.detections, likely), matches.matched[0, likely] >= 0
-    stated, rows, least = detections["probabilities"], [], []
+    likely = ~matches.ignored[0] & (matches.detections.probabilities > 0.1)
+    detections, hits = matches.detections[likely], matches.matched[0, likely] >= 0
+    stated, rows, least = detections.probabilities, [], []
     for (kind, name), mask in _groups(detections, classes, own).items():
         if mask.any():
-            gap = _mean(hits[mask] - stated[mask], detections["images"][mask], weights)
+            gap = _mean(hits[mask] - stated[mask], detections.images[mask], weights)
             rows.append(dict(kind=kind, name=name, stated=float(stated[mask].mean()), **gap))
             least.append(np.sqrt((stated * (1 - stated))[mask].sum()) / mask.sum())
     _flag(rows, [abs(row["value"]) for row in rows], least, _PROBABILITY_SLACK)

@@ -1,5 +1,7 @@
 """Where the shipped configs and tools are."""
 
+import shlex
+import sys
 from pathlib import Path
 
 SHIPPED = Path(__file__).parents[1] / ".mim"
@@ -18,3 +20,9 @@ def config(name: str) -> str:
         known = ", ".join(sorted(paths))
         raise FileNotFoundError(f"No shipped config is named {name!r}. There are: {known}.")
     return str(paths[stem].resolve())
+
+
+def install_advice() -> str:
+    """Return a sentence with the command that installs or mends mmcv and MMDetection."""
+    command = shlex.join([sys.executable, str((SHIPPED / "tools" / "install_mmcv.py").resolve())])
+    return f"To install what fits this machine and its torch, run: {command}"

@@ -24,7 +24,7 @@ def average_precision(matches: Matches, weights: np.ndarray | None = None) -> np
     """
     detections, objects = matches.detections, matches.objects
     if weights is None:
-        count = max(detections["images"].max(initial=0), objects["images"].max(initial=0)) + 1
+        count = max(detections.images.max(initial=0), objects.images.max(initial=0)) + 1
         return average_precision(matches, np.ones((1, count)))[0]
 
     return mean_of_classes(class_precisions(matches, weights), weights, matches)
@@ -41,16 +41,14 @@ def mean_of_classes(
 def class_precisions(matches: Matches, weights: np.ndarray) -> dict[int, np.ndarray]:
     """Return each class's (R, T) AP. It is NaN for a resample without objects of the class."""
     detections, objects, aps = matches.detections, matches.objects, {}
-    for label in np.unique(objects["labels"][matches.counted]).tolist():
-        rows = np.flatnonzero(detections["labels"] == label)
-        with_objects = objects["images"][matches.counted & (objects["labels"] == label)]
+    for label in np.unique(objects.labels[matches.counted]).tolist():
+        rows = np.flatnonzero(detections.labels == label)
+        with_objects = objects.images[matches.counted & (objects.labels == label)]
         wanted = weights @ np.bincount(with_objects, minlength=weights.shape[1])[:, None]
         marks = (matches.matched[:, rows] >= 0, matches.ignored[:, rows])
         step = max(_MAX_CELLS // max(len(rows), 1), 1)
         parts = [
-            _of_class(
-                weights[part][:, detections["images"][rows]], *marks, wanted[part].clip(min=1)
-            )
+            _of_class(weights[part][:, detections.images[rows]], *marks, wanted[part].clip(min=1))
             for part in (slice(start, start + step) for start in range(0, len(weights), step))
         ]
         aps[label] = np.where(wanted > 0, np.concatenate(parts), np.nan)
@@ -61,10 +59,10 @@ def precision_and_recall(matches: Matches, label: int | None = None) -> dict[str
     """Give both, and F1, at scores from 0.01 to 0.99, for one class or for all together."""
     rows, wanted = ~matches.ignored[0], matches.counted
     if label is not None:
-        rows = rows & (matches.detections["labels"] == label)
-        wanted = wanted & (matches.objects["labels"] == label)
+        rows = rows & (matches.detections.labels == label)
+        wanted = wanted & (matches.objects.labels == label)
     thresholds = np.arange(1, 100) / 100
-    kept = (-matches.detections["scores"][rows]).searchsorted(-thresholds, "right")
+    kept = (-matches.detections.scores[rows]).searchsorted(-thresholds, "right")
     hits = np.append(0, (matches.matched[0, rows] >= 0).cumsum())[kept]
     precision, recall = hits / np.where(kept > 0, kept, np.nan), hits / wanted.sum()
     f1 = 2 * hits / (kept + wanted.sum())
@@ -86,10 +84,10 @@ def _of_class(
     return np.stack(columns, axis=1) / len(_RECALLS)
 
 
-def resamples(image_count: int) -> np.ndarray:
-    """Return (1 + RESAMPLES, images) weights: the data as it is, then seeded resamples of it."""
+def resamples(image_count: int, count: int = RESAMPLES) -> np.ndarray:
+    """Return (1 + count, images) weights: all ones, and then seeded bootstrap resamples."""
     shares = np.full(image_count, 1 / image_count)
-    drawn = np.random.default_rng(0).multinomial(image_count, shares, RESAMPLES)
+    drawn = np.random.default_rng(0).multinomial(image_count, shares, count)
     return np.vstack([np.ones(image_count), drawn])
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .boxes import box_area, edge_sizes
 from .coverage import Coverage
-from .errors import edge_sizes
 from .matching import AREAS, Matches
 
 SCORE_BANDS = dict(low=(0, 0.3), middle=(0.3, 0.7), high=(0.7, np.inf))
@@ -33,15 +33,15 @@ def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[s
     """
     detections, objects = matches.pairs()
     coverage = Coverage(description["level"], description["joint"])
-    if not len(detections["scores"]):
+    if not len(detections.scores):
         return dict(vars(coverage), boxes={"all": 0}, methods={})
-    boxes, limits = detections["bboxes"], detections["limits"]
-    truth = objects["bboxes"].clip(0, limits)
+    boxes, limits = detections.bboxes, detections.limits
+    truth = objects.bboxes.clip(0, limits)
     errors = np.abs(truth - boxes)
-    areas = edge_sizes(truth)[:, :2].prod(axis=1)
+    areas = box_area(truth)
     groups = {name: (areas >= low) & (areas < high) for name, (low, high) in AREAS.items()}
     for name, (low, high) in SCORE_BANDS.items():
-        groups[f"{name}_score"] = (detections["scores"] >= low) & (detections["scores"] < high)
+        groups[f"{name}_score"] = (detections.scores >= low) & (detections.scores < high)
 
     def held(inside: np.ndarray) -> float:
         return float((inside.all(axis=1) if coverage.joint else inside).mean())
@@ -60,17 +60,17 @@ def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[s
 
     # Where the border cut the side that matters, the other side stands in for its true reach.
     sides, side = (
-        np.abs(detections["edge_intervals"] - boxes[..., None]),
+        np.abs(detections.edge_intervals - boxes[..., None]),
         (truth > boxes)[..., None],
     )
     ends, reach = (
-        np.take_along_axis(x, 1 * side, 2)[..., 0] for x in (detections["edge_intervals"], sides)
+        np.take_along_axis(x, 1 * side, 2)[..., 0] for x in (detections.edge_intervals, sides)
     )
     reach = np.where((ends <= 0) | (ends >= limits), sides.max(axis=2), reach)
     reaches = {level: reach * factors for level, factors in description["relative_widths"]}
-    methods = dict(ours=measure(detections["edge_intervals"], reaches))
+    methods = dict(ours=measure(detections.edge_intervals, reaches))
 
-    odd = np.unique(detections["images"], return_inverse=True)[1] % 2 == 1
+    odd = np.unique(detections.images, return_inverse=True)[1] % 2 == 1
     fewest = min(odd.sum(), (~odd).sum())
     levels = [level for level in reaches if Coverage(level).boxes_needed <= fewest]
     for name, units in (("constant", np.ones_like(boxes)), ("proportional", edge_sizes(boxes))):
@@ -85,8 +85,8 @@ def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[s
         methods["clipped"] = measure(intervals.clip(0, limits[..., None]), fitted)
     counts = {name: int(rows.sum()) for name, rows in groups.items()}
     quality = dict(vars(coverage), boxes=counts, methods=methods)
-    if "size_intervals" in detections:
-        intervals = detections["size_intervals"]
+    if detections.size_intervals is not None:
+        intervals = detections.size_intervals
         inside = contains(intervals, edge_sizes(truth)[:, :2])
         quality["sizes"] = dict(coverage=held(inside), width=float(np.diff(intervals).mean()))
         quality["probabilities"] = probability_quality(matches)
@@ -96,7 +96,7 @@ def interval_quality(matches: Matches, description: Mapping[str, Any]) -> dict[s
 def probability_quality(matches: Matches) -> dict[str, float]:
     """Give the Brier score, and the mean gap to the share of hits in the bins above 0.1 of ten."""
     counted = ~matches.ignored[0]
-    stated, hits = matches.detections["probabilities"][counted], matches.matched[0, counted] >= 0
+    stated, hits = matches.detections.probabilities[counted], matches.matched[0, counted] >= 0
     bins = np.minimum(stated * 10, 9).astype(int)
     gaps = np.abs(np.bincount(bins, stated - hits, minlength=10))[1:]
     error = gaps.sum() / max((bins > 0).sum(), 1)

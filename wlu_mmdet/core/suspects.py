@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from .boxes import box_sizes, edge_sizes, intersection_area
 from .calibration.ensemble import FOLDS, fit_ensemble
-from .errors import edge_sizes
-from .matching import Columns, rows_of
+from .table import BoxTable
 
 KINDS = ("misplaced_edge", "wrong_class", "box_on_nothing", "missing_object")
 _FAULT_RATE = 0.01  # of each kind, for each label, before we have seen it
 _MIN_CHANCE, _MAX_DETECTIONS = 0.02, 300  # of those that are compared with an image's labels
 _MIN_LABELS, _PRIOR = 30, 3.0
+
+Rows = dict[str, np.ndarray]  # training examples: `features`, `kinds`, and what a suspect needs
 
 
 class Suspect(NamedTuple):
@@ -33,16 +35,16 @@ class Suspect(NamedTuple):
     suggested_box: list[float] | None
 
 
-def find_suspects(detections: Columns, objects: Columns, limits: np.ndarray) -> list[Suspect]:
+def find_suspects(detections: BoxTable, objects: BoxTable, limits: np.ndarray) -> list[Suspect]:
     """Return those that are likelier to be faults than a label at random, the likeliest first.
 
     Args:
         limits: (images, 4) each image's width, height, width and height.
     """
-    if (~objects["crowd"]).sum() < _MIN_LABELS:
+    if (~objects.crowd).sum() < _MIN_LABELS:
         return []
     rng, of_labels, of_detections = np.random.default_rng(0), [], []
-    classes = objects["labels"][~objects["crowd"]]
+    classes = objects.labels[~objects.crowd]
     for image, (seen, labelled) in enumerate(_by_image(detections, objects, len(limits))):
         of_labels.append(_label_rows(image, seen, labelled, limits[image], classes, rng))
         of_detections.append(_detection_rows(image, seen, labelled))
@@ -52,38 +54,47 @@ def find_suspects(detections: Columns, objects: Columns, limits: np.ndarray) -> 
     )
 
 
-def _by_image(detections: Columns, objects: Columns, count: int) -> Iterator[tuple]:
-    """Yield each image's likeliest detections, with one on nothing at the end, and its labels."""
-    boxes = detections["bboxes"]
-    guess = boxes[..., None] + 0.15 * edge_sizes(boxes)[..., None] * [-1, 1]
-    own = dict(images=detections["images"], bboxes=boxes, labels=detections["labels"])
-    own["chances"] = detections.get("probabilities", detections["scores"])
-    own["reaches"] = np.diff(detections.get("edge_intervals", guess))[..., 0] / 2 + 0.5
-    own = rows_of(own, np.lexsort((-own["chances"], own["images"])))
-    own = rows_of(own, own["chances"] > _MIN_CHANCE)
-    objects = rows_of(objects, objects["images"].argsort(kind="stable"))
-    blank = dict(images=[0], bboxes=[[-2, -2, -1, -1]], labels=[-1], chances=[0], reaches=[[1] * 4])
+def _by_image(
+    detections: BoxTable, objects: BoxTable, count: int
+) -> Iterator[tuple[BoxTable, BoxTable]]:
+    """Yield each image's likeliest detections, and its labels.
+
+    A detection's ``scores`` become its probability, and ``edge_stds`` the half-widths of its
+    intervals. The last detection is a placeholder of class -1, which overlaps nothing.
+    """
+    chances = detections.scores if detections.probabilities is None else detections.probabilities
+    half_widths = 0.15 * edge_sizes(detections.bboxes)
+    if detections.edge_intervals is not None:
+        half_widths = np.diff(detections.edge_intervals)[..., 0] / 2
+    likely = BoxTable(detections.images, detections.bboxes, chances, detections.labels)
+    likely = likely.replace(edge_stds=half_widths + 0.5)[np.lexsort((-chances, likely.images))]
+    likely, objects = (
+        likely[likely.scores > _MIN_CHANCE],
+        objects[objects.images.argsort(kind="stable")],
+    )
+    zero, outside = np.zeros(1, int), np.array([[-2, -2, -1, -1]])
+    blank = BoxTable(zero, outside, zero, zero - 1, edge_stds=np.ones((1, 4)))
     for image in range(count):
-        seen, labelled = (
-            np.arange(*t["images"].searchsorted([image, image + 1])) for t in (own, objects)
+        found, labelled = (
+            np.arange(*table.images.searchsorted([image, image + 1])) for table in (likely, objects)
         )
-        seen = seen[: max(_MAX_DETECTIONS, 2 * len(labelled))]
-        yield (
-            {k: np.concatenate([v[seen], blank[k]]) for k, v in own.items()},
-            rows_of(objects, labelled),
-        )
+        found = found[: max(_MAX_DETECTIONS, 2 * len(labelled))]
+        yield BoxTable.cat([likely[found], blank]), objects[labelled]
 
 
 def _overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the (A, B) IoU, the share of ``a`` that lies in ``b``, and that of ``b`` in ``a``."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    shared = sides.clip(min=0).prod(axis=2)
+    shared = intersection_area(a[:, None], b)
     of_a, of_b = _areas(a)[:, None], _areas(b)
     return shared / (of_a + of_b - shared), shared / of_a, shared / of_b
 
 
 def _areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2:] - boxes[:, :2]).clip(min=0.1).prod(axis=1)
+    return box_sizes(boxes).clip(min=0.1).prod(axis=1)
+
+
+def _select(examples: Rows, mask: np.ndarray) -> Rows:
+    return {name: values[mask] for name, values in examples.items()}
 
 
 def _logit(chances: np.ndarray) -> np.ndarray:
@@ -91,10 +102,10 @@ def _logit(chances: np.ndarray) -> np.ndarray:
 
 
 def _spoilt(
-    labelled: Columns, limit: np.ndarray, classes: np.ndarray, rng: np.random.Generator
+    labelled: BoxTable, limit: np.ndarray, classes: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the boxes and classes as they are, and then with each of the first three faults."""
-    boxes, labels, count = labelled["bboxes"], labelled["labels"], len(labelled["labels"])
+    boxes, labels, count = labelled.bboxes, labelled.labels, len(labelled.labels)
     moves = rng.uniform(0.15, 0.5, (count, 1)) * rng.choice([-1, 1], (count, 1))
     moved = boxes + moves * edge_sizes(boxes) * np.eye(4)[rng.integers(4, size=count)]
     # Half of the wrong names are common ones, and half are any.
@@ -109,19 +120,19 @@ def _spoilt(
 
 def _label_rows(
     image: int,
-    seen: Columns,
-    labelled: Columns,
+    seen: BoxTable,
+    labelled: BoxTable,
     limit: np.ndarray,
     classes: np.ndarray,
     rng: np.random.Generator,
-) -> Columns:
+) -> Rows:
     """Describe each label, and its spoilt copies, by the detections that bear on it."""
-    labelled = rows_of(labelled, ~labelled["crowd"])
-    count, chances = len(labelled["labels"]), seen["chances"]
+    labelled = labelled[~labelled.crowd]
+    count, chances = len(labelled.labels), seen.scores
     boxes, labels = _spoilt(labelled, limit, classes, rng)
     kinds, sources = np.repeat(np.arange(4), count), np.tile(np.arange(count), 4)
-    ious, inside = _overlaps(boxes, seen["bboxes"])[:2]
-    same, rows = labels[:, None] == seen["labels"], np.arange(len(boxes))
+    ious, inside = _overlaps(boxes, seen.bboxes)[:2]
+    same, rows = labels[:, None] == seen.labels, np.arange(len(boxes))
 
     # How well another label than the copy's original accounts for each detection.
     claims = ious[:count] * same[:count]
@@ -134,53 +145,53 @@ def _label_rows(
     features += [(ious**2 * chances).max(axis=1), (inside * same * chances).max(axis=1)]
     picks = []
     for weights in (same * ious**2, same * ious**8, ~same * ious**4):
-        picks.append(pick := (weights * support + 1e-9 * (seen["labels"] < 0)).argmax(axis=1))
-        errors = np.abs(boxes - seen["bboxes"][pick]) * (seen["labels"][pick] >= 0)[:, None]
+        picks.append(pick := (weights * support + 1e-9 * (seen.labels < 0)).argmax(axis=1))
+        errors = np.abs(boxes - seen.bboxes[pick]) * (seen.labels[pick] >= 0)[:, None]
         features += [_logit(chances[pick]), ious[rows, pick], claimed[rows, pick]]
         features += [
-            np.log(np.sort(errors / unit) + 0.03) for unit in (sizes, seen["reaches"][pick])
+            np.log(np.sort(errors / unit) + 0.03) for unit in (sizes, seen.edge_stds[pick])
         ]
 
     own, other = picks[0], picks[2]
-    misses = np.abs(boxes - seen["bboxes"][own]) / seen["reaches"][own]
-    mended = np.where(np.eye(4)[misses.argmax(axis=1)] > 0, seen["bboxes"][own], boxes)
+    misses = np.abs(boxes - seen.bboxes[own]) / seen.edge_stds[own]
+    mended = np.where(np.eye(4)[misses.argmax(axis=1)] > 0, seen.bboxes[own], boxes)
     table = dict(features=np.column_stack(features), kinds=kinds, labels=labels, bboxes=boxes)
-    table |= dict(mended=mended, other_labels=seen["labels"][other], own_labels=seen["labels"][own])
+    table |= dict(mended=mended, other_labels=seen.labels[other], own_labels=seen.labels[own])
     table["images"] = np.full(len(boxes), image)
     changed = (np.abs(boxes - boxes[sources]) > 0.1 * sizes).any(axis=1) | (
         labels != labels[sources]
     )
-    return rows_of(table, (kinds == 0) | changed)
+    return _select(table, (kinds == 0) | changed)
 
 
-def _detection_rows(image: int, seen: Columns, labelled: Columns) -> Columns:
+def _detection_rows(image: int, seen: BoxTable, labelled: BoxTable) -> Rows:
     """Describe each detection without a label, and each with one as if that were missing."""
-    seen = rows_of(seen, seen["labels"] >= 0)
-    ious, inside, holds = _overlaps(seen["bboxes"], labelled["bboxes"])
-    same, crowd = seen["labels"][:, None] == labelled["labels"], labelled["crowd"]
+    seen = seen[seen.labels >= 0]
+    ious, inside, holds = _overlaps(seen.bboxes, labelled.bboxes)
+    same, crowd = seen.labels[:, None] == labelled.labels, labelled.crowd
     fits = (ious >= 0.5) & same & ~crowd
     owns = fits & (fits.cumsum(axis=0) == 1)  # the likeliest detection of each label
     owns &= owns.cumsum(axis=1) == 1
     kept = ~owns & ~crowd
     overlaps = [ious * same * kept, ious * kept, inside * same * kept, holds * same * kept]
     overlaps += [inside * kept, inside * same * crowd]
-    among, within, _ = (np.tril(x, -1) * seen["chances"] for x in _overlaps(*[seen["bboxes"]] * 2))
-    features = [_logit(seen["chances"]), np.log(edge_sizes(seen["bboxes"])[:, :2] + 1)]
+    among, within, _ = (np.tril(x, -1) * seen.scores for x in _overlaps(*[seen.bboxes] * 2))
+    features = [_logit(seen.scores), np.log(edge_sizes(seen.bboxes)[:, :2] + 1)]
     features += [each.max(axis=1, initial=0) for each in (*overlaps, among, within)]
     table = dict(features=np.column_stack(features), kinds=owns.any(axis=1).astype(int))
-    table |= dict(labels=seen["labels"], bboxes=seen["bboxes"], images=np.full(len(ious), image))
-    return rows_of(table, owns.any(axis=1) | (~fits.any(axis=1) & (seen["chances"] > 0.1)))
+    table |= dict(labels=seen.labels, bboxes=seen.bboxes, images=np.full(len(ious), image))
+    return _select(table, owns.any(axis=1) | (~fits.any(axis=1) & (seen.scores > 0.1)))
 
 
-def _joined(parts: list[Columns]) -> Columns:
+def _joined(parts: list[Rows]) -> Rows:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _chances(table: Columns, kinds: int) -> tuple[Columns, np.ndarray]:
+def _chances(table: Rows, kinds: int) -> tuple[Rows, np.ndarray]:
     """Return the real rows, and for each the (kinds - 1) chances of a fault."""
     real = table["kinds"] == 0
     if real.all() or not real.any():
-        return rows_of(table, real), np.zeros((real.sum(), kinds - 1))
+        return _select(table, real), np.zeros((real.sum(), kinds - 1))
     targets = torch.from_numpy(table["kinds"]).long()
 
     def losses(logits: Tensor, rows: Tensor) -> Tensor:
@@ -189,10 +200,10 @@ def _chances(table: Columns, kinds: int) -> tuple[Columns, np.ndarray]:
     inputs = [torch.from_numpy(table[name]) for name in ("features", "labels", "images")]
     _, logits = fit_ensemble(inputs[0].float(), inputs[1], inputs[2] % FOLDS, losses, kinds, _PRIOR)
     logits[:, 1:] += np.log(_FAULT_RATE)  # we made a copy of every label
-    return rows_of(table, real), logits.softmax(dim=1).numpy()[real, 1:]
+    return _select(table, real), logits.softmax(dim=1).numpy()[real, 1:]
 
 
-def _label_faults(table: Columns) -> Iterator[Suspect]:
+def _label_faults(table: Rows) -> Iterator[Suspect]:
     rows, chances = _chances(table, kinds=4)
     chances[:, :2] *= np.stack([rows["own_labels"], rows["other_labels"]], axis=1) >= 0
     for row, kind in enumerate(chances.argmax(axis=1)):
@@ -204,7 +215,7 @@ def _label_faults(table: Columns) -> Iterator[Suspect]:
         )
 
 
-def _missing_objects(table: Columns) -> Iterator[Suspect]:
+def _missing_objects(table: Rows) -> Iterator[Suspect]:
     rows, chances = _chances(table, kinds=2)
     columns = (rows[name].tolist() for name in ("images", "labels", "bboxes"))
     for chance, image, label, box in zip(chances[:, 0].tolist(), *columns, strict=True):

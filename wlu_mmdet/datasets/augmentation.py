@@ -25,7 +25,7 @@ _FLIP_CODES = dict(horizontal=1, vertical=0, diagonal=-1)  # OpenCV's
 _OTHER_TARGETS = {"gt_masks", "gt_seg_map", "gt_keypoints", "gt_instances_ids", "proposals"}
 
 
-def fuse_augmentation(transforms: Sequence[Callable]) -> list[Callable]:
+def fuse_augmentation(transforms: Sequence[Callable], defer_gain: bool = False) -> list[Callable]:
     """Replace the stock transforms at the end of a pipeline with one :class:`FusedAugmentation`.
 
     Only the exact stock classes are replaced, in their usual order. A subclass or any other
@@ -33,6 +33,7 @@ def fuse_augmentation(transforms: Sequence[Callable]) -> list[Callable]:
 
     Args:
         transforms: The built transforms of a pipeline.
+        defer_gain: See :class:`FusedAugmentation`.
 
     Returns:
         The new list. It is unchanged if it has no expansion, crop or colour distortion to fuse.
@@ -41,7 +42,7 @@ def fuse_augmentation(transforms: Sequence[Callable]) -> list[Callable]:
     for name, accepts in reversed(_STAGES.items()):
         stages[name] = rest.pop() if rest and accepts(rest[-1]) else None
     if stages["pack"] and any(stages[name] for name in ("expand", "crop", "distort")):
-        return [*rest, FusedAugmentation(**stages)]  # type: ignore[arg-type]
+        return [*rest, FusedAugmentation(**stages, defer_gain=defer_gain)]  # type: ignore
     return list(transforms)
 
 
@@ -76,8 +77,10 @@ class FusedAugmentation:
     """Apply up to seven stock transforms at once. Their random draws keep their distribution.
 
     The expansion and the crop only choose a window, which may extend beyond the image. The visible
-    part of the image is then resized straight into the output, so no canvas is built. Unlike
-    ``PhotoMetricDistortion``, which returns floats, colours are rounded and clipped to 0..255.
+    part of the image is then resized straight into the output, so no canvas is built.
+
+    ``PhotoMetricDistortion`` returns floats that may exceed 255. In 8 bits those are clipped, which
+    wipes out bright images. So with ``defer_gain``, a factor over 1 is left to :func:`apply_gain`.
 
     Samples with masks, or whose image is not 8-bit colour, go through the stock transforms.
     """
@@ -89,6 +92,7 @@ class FusedAugmentation:
     distort: PhotoMetricDistortion | None
     pad: Pad | None
     pack: PackDetInputs
+    defer_gain: bool = False
 
     def __call__(self, results: dict) -> dict:
         image = results["img"]
@@ -98,7 +102,7 @@ class FusedAugmentation:
             or type(results.get("gt_bboxes")) is not HorizontalBoxes
             or _OTHER_TARGETS & results.keys()
         ):
-            return Compose([step for step in vars(self).values() if step])(results)
+            return Compose([step for step in vars(self).values() if callable(step)])(results)
 
         window, boxes = self._choose_window(results)
         size = self._choose_size(results, window[2:] - window[:2])
@@ -119,13 +123,19 @@ class FusedAugmentation:
             boxes, target = _flipped(boxes, size, direction), _flipped(target, size, direction)
 
         visible = image[source[1] : source[3], source[0] : source[2]]
-        pixels = self._render(visible, target, size, direction)
+        recolour, gain = cv2.split, 1.0
+        if self.distort:
+            recolour, gain = random_colour_change(self.distort, self.defer_gain)
+        pixels = self._render(visible, target, size, direction, recolour)
         del results["img"]
         results["gt_bboxes"] = type(results["gt_bboxes"])(boxes.astype(np.float32))
         results["img_shape"] = pixels.shape[1:]
         if self.pad:
             results["pad_shape"] = (*pixels.shape[1:], 3)
-        return dict(inputs=from_numpy(pixels), **self.pack(results))
+        packed = self.pack(results)
+        if gain != 1:
+            packed["data_samples"].set_metainfo(dict(gain=gain))
+        return dict(inputs=from_numpy(pixels), **packed)
 
     def _choose_window(self, results: dict) -> tuple[np.ndarray, np.ndarray]:
         """Expand and crop. Return the (4,) window and its (N, 4) boxes, in the image's pixels."""
@@ -159,13 +169,17 @@ class FusedAugmentation:
         return size
 
     def _render(
-        self, visible: np.ndarray, target: np.ndarray, size: np.ndarray, direction: str | None
+        self,
+        visible: np.ndarray,
+        target: np.ndarray,
+        size: np.ndarray,
+        direction: str | None,
+        recolour: Callable,
     ) -> np.ndarray:
         """Draw the (h, w, 3) visible pixels into the ``target`` box of a (3, H, W) output."""
         width, height = np.maximum(size, self.pad.size if self.pad else 0)
         output = np.empty((3, height, width), np.uint8)
         output[:, size[1] :], output[:, : size[1], size[0] :] = 0, 0
-        recolour = random_colour_change(self.distort) if self.distort else cv2.split
 
         x1, y1, x2, y2 = target.tolist()
         if self.expand and [x2 - x1, y2 - y1] != size.tolist():
@@ -222,34 +236,50 @@ def choose_crop(
     return None
 
 
-def random_colour_change(distort: PhotoMetricDistortion) -> Callable[[np.ndarray], list]:
+def random_colour_change(distort: PhotoMetricDistortion, defer_gain: bool) -> tuple[Any, float]:
     """Draw one of ``PhotoMetricDistortion``'s colour changes.
 
     Returns:
-        A function from a (H, W, 3) uint8 BGR image to its three changed (H, W) channels.
+        A function from a (H, W, 3) uint8 BGR image to its three changed (H, W) channels, and the
+        factor that they must still be multiplied by. Without ``defer_gain``, that is 1.
     """
     _, *used, brightness, contrast, saturation, hue, order = distort._random_flags()
     brightness, contrast = brightness if used[0] else 0, contrast if used[1] else 1
     saturation, hue = saturation if used[2] else 1, hue if used[3] else 0
     order = order if used[4] else range(3)
 
+    # Hue and saturation do not depend on the scale. So a brightened image is scaled to fit into
+    # 8 bits, and the rest of the gain comes last.
+    scale = 255 / (255 + max(brightness, 0))
+    deferred = max(contrast / scale, 1.0) if defer_gain else 1.0
+    gain = contrast / deferred
+
     def change(image: np.ndarray) -> list:
-        gain, offset = contrast, contrast * brightness
         if saturation != 1 or hue:
-            # Hue and saturation do not depend on the scale. So a brightened image is scaled to fit
-            # into 8 bits, and the rest of the gain comes last: nothing is clipped twice.
-            scale = 255 / (255 + max(brightness, 0))
             image = _change_hsv(_affine(image, scale, scale * brightness), saturation, hue)
-            gain, offset = contrast / scale, 0
-        channels = cv2.split(_affine(image, gain, offset))
+            image = _affine(image, gain / scale, 0)
+        else:
+            image = _affine(image, gain, gain * brightness)
+        channels = cv2.split(image)
         return [channels[index] for index in order]
 
-    return change
+    return change, deferred
+
+
+def apply_gain(preprocessor: Any, arguments: tuple) -> tuple:
+    """Multiply images by their deferred ``gain``. This is a data preprocessor's forward pre-hook."""
+    data, *others = arguments
+    gains = [sample.get("gain") for sample in data.get("data_samples") or ()]
+    if not any(gains):
+        return arguments
+    images = preprocessor.cast_data(data["inputs"])  # so that 8 bits travel to the GPU
+    images = [image * gain if gain else image for image, gain in zip(images, gains, strict=True)]
+    return {**data, "inputs": images}, *others
 
 
 def _affine(pixels: np.ndarray, gain: float, offset: float) -> np.ndarray:
     """Return ``gain * pixels + offset``, rounded and clipped to 8 bits."""
-    if (gain, offset) == (1, 0):
+    if abs(gain - 1) < 1e-6 and not offset:
         return pixels
     if offset < 0:  # convertScaleAbs, the fastest way, would reflect negative values
         pixels, offset = cv2.subtract(pixels, (round(-offset / gain),) * 4), 0  # type: ignore

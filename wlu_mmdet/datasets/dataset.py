@@ -16,7 +16,7 @@ from .augmentation import fuse_augmentation
 from .discovery import read_labels
 from .discovery.listing import absolute
 from .inspection import inspect_images
-from .labels import ClassMap, LabelError, LabelledImage, match_classes
+from .labels import LabelError, instances_of, match_classes
 from .transforms import LoadImageAnyDepth
 
 
@@ -33,6 +33,7 @@ class WLUDataset(CocoDataset):
         ignore_classes: Classes whose boxes count neither way, for any class.
         omit_classes: Classes whose boxes are background, without a warning.
         fuse_transforms: Run YOLOv3's stock augmentation in one pass; see ``FusedAugmentation``.
+        defer_gain: As for ``FusedAugmentation``. ``WLURunner`` sets it, and applies the gain.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class WLUDataset(CocoDataset):
         ignore_classes: Sequence[str] = (),
         omit_classes: Sequence[str] = (),
         fuse_transforms: bool = True,
+        defer_gain: bool = False,
         data_prefix: dict | None = None,
         **kwargs: Any,
     ) -> None:
@@ -57,7 +59,7 @@ class WLUDataset(CocoDataset):
                     to_float32=step.to_float32, backend_args=step.backend_args
                 )
         if fuse_transforms:
-            self.pipeline.transforms = fuse_augmentation(self.pipeline.transforms)
+            self.pipeline.transforms = fuse_augmentation(self.pipeline.transforms, defer_gain)
 
     def load_data_list(self) -> list[dict]:
         prefix = self.data_prefix["img"]
@@ -130,20 +132,6 @@ def require_label_file(path: Path) -> None:
             "annotations/, train2017/ and val2017/."
         )
     raise FileNotFoundError(f"{message} For other data, `wlu init DATASET` writes a config.")
-
-
-def instances_of(image: LabelledImage, class_map: ClassMap, min_size: float = 0) -> list[dict]:
-    """Give an image's boxes of known classes in MMDetection's form."""
-    return [
-        dict(
-            bbox=[x, y, x + width, y + height],
-            bbox_label=label,
-            ignore_flag=int(crowd),
-            area=area or width * height,
-        )
-        for (x, y, width, height, _, crowd, area), label in class_map.boxes(image)
-        if width >= min_size <= height
-    ]
 
 
 def draw(name: str) -> float:

@@ -7,11 +7,6 @@ import cv2
 import numpy as np
 from PIL import Image
 
-# Whether a format decodes depends on OpenCV's build. One that does not is reported, not skipped.
-IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".jxl", ".png", ".bmp", ".gif", ".webp"),
-    *(".avif", ".heic", ".heif", ".tif", ".tiff", ".exr", ".hdr", ".pbm", ".pgm", ".ppm", ".pnm"),
-}
 _FLAGS = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH  # IMREAD_COLOR refuses 32-bit grey
 
 

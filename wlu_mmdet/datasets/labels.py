@@ -50,6 +50,7 @@ class Labels:
     folder: Path | None = None  # of the images, if the format says
     relative: bool = False  # boxes are still shares of the image's size
     notes: Counter[str] = field(default_factory=Counter)  # what was mended or left out
+    names_by_id: dict[str, str] = field(default_factory=dict)  # of a COCO file's categories
     remarks: list[str] = field(default_factory=list)  # on the dataset's files, as sentences
 
     def class_counts(self) -> Counter[str]:
@@ -145,6 +146,20 @@ class ClassMap:
                 yield box, self.places[box.name]
             elif box.name in self.ignored:
                 yield from ((box._replace(crowd=True), label) for label in range(self.count))
+
+
+def instances_of(image: LabelledImage, class_map: ClassMap, min_size: float = 0) -> list[dict]:
+    """Give an image's boxes of known classes in MMDetection's form."""
+    return [
+        dict(
+            bbox=[x, y, x + width, y + height],
+            bbox_label=label,
+            ignore_flag=int(crowd),
+            area=area or width * height,
+        )
+        for (x, y, width, height, _, crowd, area), label in class_map.boxes(image)
+        if width >= min_size <= height
+    ]
 
 
 def match_classes(

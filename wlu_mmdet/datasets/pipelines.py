@@ -23,15 +23,20 @@ def inference_loader(cfg: Config) -> ConfigDict:
     return dataloader
 
 
+def inference_pipeline(cfg: Config) -> list[ConfigDict]:
+    """Return the transforms that the config applies to a test image."""
+    return innermost(inference_loader(cfg)).pipeline
+
+
 def resizing_steps(cfg: Config) -> list[ConfigDict]:
     """Return the steps of the test pipeline between loading an image and packing it."""
-    steps = innermost(inference_loader(cfg)).pipeline
+    steps = inference_pipeline(cfg)
     return [step for step in steps if not re.search(r"Load|\bPack", str(step["type"]))]
 
 
 def loading_options(cfg: Config) -> dict[str, Any]:
     """Return those options of the test pipeline's first step that can change an image's pixels."""
-    steps = innermost(inference_loader(cfg)).pipeline
+    steps = inference_pipeline(cfg)
     first = steps[0] if steps and "Load" in str(steps[0]["type"]) else {}
     harmless = ("type", "_scope_", "backend_args", "file_client_args", "to_float32", "ignore_empty")
     return {key: value for key, value in first.items() if key not in harmless}

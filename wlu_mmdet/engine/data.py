@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 from mmdet.registry import DATASETS
 from mmengine.config import Config, ConfigDict
 from mmengine.dataset import BaseDataset, pseudo_collate
@@ -78,6 +77,7 @@ def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) ->
 
 
 def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
+    """Return those of ``images`` that the config trains on, or that its model was trained on."""
     loader = cfg.get("train_dataloader")
     return shared_images(cfg, images, leaves(loader) if loader else cfg.get("trained_on", []))
 
@@ -89,15 +89,6 @@ def require_unseen(cfg: Config, images: BaseDataset) -> None:
             f"{len(seen)} calibration images, such as {seen[0]}, are training images too. "
             "Intervals from those would be too narrow."
         )
-
-
-def split_off(count: int, *shares: float, at_most: int | None = None) -> list[list[int]]:
-    """Deal ``range(count)`` into seeded parts with these shares, and a last part with the rest."""
-    rows = np.random.default_rng(0).permutation(count)[:at_most]
-    cuts = np.cumsum([max(round(share * len(rows)), 1) for share in shares], dtype=int)
-    if cuts.max(initial=0) >= len(rows):
-        raise ValueError(f"{len(rows)} images are too few to split into {len(shares) + 1} parts.")
-    return [sorted(part.tolist()) for part in np.split(rows, cuts)]
 
 
 def batches(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmdet.models import DetDataPreprocessor
 from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
 from mmengine.dist import barrier, is_distributed, master_only
@@ -15,13 +16,16 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..core.files import remove_abandoned_files, replacing
+from ..datasets.augmentation import apply_gain
 from ..datasets.labels import require_same_order
+from ..datasets.pipelines import leaves
 from ..models import GaussianYOLOV3Head, WLUDetector
+from ..models.detector import as_wlu_detector
 from .checkpoints import REPLACED, latest_checkpoint, set_aside
 from .configs.text import LiteralConfig
 from .devices import CpuAmpOptimWrapper, require_usable_gpu
 from .hooks import ClassCountHook, FiniteLossHook, divergence
-from .install import to_channels_last
+from .layout import to_channels_last
 from .loop import WLUTrainLoop
 from .safe_loading import stored_classes
 
@@ -72,6 +76,8 @@ class WLURunner(Runner):
         if isinstance(model, dict) and "data_preprocessor" in model.get("module", ()):
             # Under `--tta`, a variable of this name in a base config would replace the model's.
             model.pop("data_preprocessor", None)
+        if isinstance(model, dict) and (model.get("test_cfg") or {}).get("flip"):
+            model = as_wlu_detector(model)  # a stock detector would not read that key
         built = super().build_model(_swapped(model, "DetTTAModel", "WLUTTAModel"))
         if isinstance(built, WLUDetector):
             built.cfg = self.cfg  # lets it refuse intervals at another input size
@@ -86,6 +92,17 @@ class WLURunner(Runner):
                 loader["batch_size"] = self.cfg.total_batch.per_pass
             if size := loader.get("batch_size"):
                 self.logger.info(f"Each step takes {size * self.world_size} images.")
+        preprocessor = getattr(self.model, "module", self.model).data_preprocessor
+        if (
+            isinstance(loop, dict)
+            and isinstance(loader, dict)
+            and isinstance(loader["dataset"], dict)
+        ):
+            datasets = [each for each in leaves(loader) if each.get("type") == "WLUDataset"]
+            if datasets and type(preprocessor) is DetDataPreprocessor:
+                preprocessor.register_forward_pre_hook(apply_gain)
+                for dataset in datasets:
+                    dataset["defer_gain"] = True
         return super().build_train_loop(loop)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:

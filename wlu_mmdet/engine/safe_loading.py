@@ -15,6 +15,7 @@ import io
 import os
 import pickle
 import re
+import struct
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,15 +27,20 @@ import numpy as np
 import torch
 from filelock import FileLock
 from mmengine import fileio
-from mmengine.config import ConfigDict
+from mmengine.config import Config, ConfigDict
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
 from mmengine.runner import checkpoint as stock
 from torch import _weights_only_unpickler as weights_only
 
+from ..models.validity import embed_calibrator, pop_calibrator, settings_of
+from .configs.text import parse_config
+
 _HAS_SAFE_GLOBALS = torch.__version__ >= "2.6"  # the first that takes (object, name) pairs
-# torch raises a plain RuntimeError for most of these, as it does for a damaged archive.
+# torch raises a plain RuntimeError for trouble with a device, as it does for a damaged archive.
 _DEVICE_TROUBLE = re.compile(r"memory|device|driver|\b(cuda|cudnn|hip|mps)\b", re.IGNORECASE)
+# What a damaged archive or pickle raises depends on its bytes.
+_DAMAGE = (pickle.UnpicklingError, struct.error, EOFError, LookupError, RuntimeError, ValueError)
 
 
 def _history_statistic(owner: object, name: str) -> Callable:
@@ -112,12 +118,8 @@ def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
             checkpoint = torch.load(file, map_location, **options)
     except IsADirectoryError:
         raise IsADirectoryError(f"{path} is a folder. Name the .pth file in it.") from None
-    except OSError:
-        raise
-    except Exception as error:  # what a damaged pickle raises depends on its bytes
-        if isinstance(error, MemoryError) or (
-            isinstance(error, RuntimeError) and _DEVICE_TROUBLE.search(str(error))
-        ):
+    except _DAMAGE as error:
+        if isinstance(error, RuntimeError) and _DEVICE_TROUBLE.search(str(error)):
             raise
         raise pickle.UnpicklingError(
             f"{path} is not a checkpoint, is damaged, or holds objects that could run code. If it "
@@ -166,8 +168,26 @@ def load_named(name: str, map_location: Any = "cpu") -> Any:
     return stock._process_mmcls_checkpoint(checkpoint) if scheme == "mmcls" else checkpoint
 
 
-def register_safe_loaders(migrate: Callable[[Any], Any]) -> None:
-    """Make MMEngine read every checkpoint with the loaders above, and pass it to ``migrate``."""
+def migrate(checkpoint: Any) -> Any:
+    """Return a loaded checkpoint, with a calibration of format 1 completed in place.
+
+    Format 1 did not record the model's settings, but has them in the config beside it.
+    """
+    state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
+    if not isinstance(state, dict) or int(state.get("calibration.format_version", 0)) != 1:
+        return checkpoint
+    calibrator = pop_calibrator(state)
+    assert calibrator
+    with contextlib.suppress(KeyError, ValueError):  # someone took the config out
+        names = ("model", "test_dataloader", "val_dataloader")
+        cfg = Config(parse_config(checkpoint["meta"]["cfg"], names))
+        calibrator.settings["settings"] |= settings_of(cfg["model"], cfg["model"]["test_cfg"], cfg)
+    state.update(embed_calibrator(calibrator))
+    return checkpoint
+
+
+def register_safe_loaders() -> None:
+    """Make MMEngine read every checkpoint with the loaders above, and migrate it."""
     names = ["open-mmlab://", "openmmlab://", "mmcls://", "torchvision://", "modelzoo://"]
     schemes = {
         load_file: ["", r"(\S+\:)?s3://", r"(\S+\:)?petrel://"],

@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from mmengine.dataset import BaseDataset, pseudo_collate
 
+from ..models.detector import WLUDetector
+from ..models.plan import Plan
+from ..models.sources import Batch
+
 _SECONDS = 20  # about what timing some models may take
 
 
 def median_seconds(
     jobs: Sequence[Callable[[], object]], device: torch.device, rounds: int
 ) -> list[float]:
-    """Run the jobs in turn, so that they meet the same noise, after one round of warm-up."""
+    """Return each job's median time. They take turns, so that they meet the same noise."""
 
     def timed(job: Callable[[], object]) -> float:
         start = time.perf_counter()
@@ -30,17 +34,24 @@ def median_seconds(
 
 
 def hardware(device: torch.device) -> str:
+    """Return a description of the device, for a report."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     return f"{device}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
 
 
 @torch.no_grad()
-def milliseconds_per_image(models: Sequence[Any], images: BaseDataset) -> list[float]:
-    """Time each model from the network's input to detections, in turn on each of a few images."""
+def milliseconds_per_image(
+    models: Sequence[tuple[WLUDetector, Plan]], images: BaseDataset
+) -> list[float]:
+    """Return each model's time from a resized image to detections, taking turns on a few images."""
+
+    def predict(model: Any, plan: Plan, loaded: dict) -> object:
+        return plan.predict(model, Batch.of(**model.data_preprocessor(loaded)))
+
     loaded = [pseudo_collate([images[row]]) for row in range(min(len(images), 8))]
-    jobs = [partial(model.test_step, batch) for batch in loaded for model in models]
-    device = models[-1].data_preprocessor.device
+    jobs = [partial(predict, *model, batch) for batch in loaded for model in models]
+    device = next(models[-1][0].parameters()).device
     (once,) = median_seconds([lambda: [job() for job in jobs[: len(models)]]], device, rounds=1)
     rounds = int(np.clip(_SECONDS / (once * len(loaded)), 1, 9))
     seconds = np.reshape(median_seconds(jobs, device, rounds), (-1, len(models)))

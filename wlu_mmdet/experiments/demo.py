@@ -3,23 +3,23 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from mmdet.structures import DetDataSample
-from mmdet.structures.bbox import bbox_overlaps
-from mmengine.fileio import load
+import numpy as np
 from mmengine.runner import find_latest_checkpoint
 from PIL import Image
 
-from ..apis.fitting.calibrate import calibrate
-from ..apis.loading import load_detector
+from ..apis.fitting import calibrate
+from ..apis.loading import load
 from ..core.files import digest, require_free, write_text
+from ..core.labelled import LabelledBoxes
 from ..core.paths import config
+from ..core.quality import interval_quality
+from ..core.table import BoxTable
 from ..engine.configs.files import copy_config, load_config
-from ..engine.data import batches, labelled_images
+from ..engine.data import labelled_images
+from ..engine.inference import Network
 from ..engine.progress import train
-from ..engine.running import run_model
+from ..engine.running import run_on_dataset
 from ..report.drawing import draw_detections, grid
 from .scenes import CLASSES, write_scenes
 
@@ -74,28 +74,23 @@ def _run(out: Path) -> DemoResult:
     training.work_dir, training.overwrite = str(out / "training"), True
     training.val_cfg = training.val_dataloader = training.val_evaluator = None
     train(training, "Training")
-    calibrate(cfg, Path(find_latest_checkpoint(training.work_dir)), out, overwrite=True)
+    calibrate(find_latest_checkpoint(training.work_dir), config=cfg, out=out, overwrite=True)
 
-    cfg = load_config(out / "config.py")
-    model: Any
-    model, images = load_detector(cfg, out / "model.pth"), labelled_images(cfg, "val")
-    outputs = run_model(model, cfg, images, "Testing")
-    calibration: Any = model.wlu_plan().steps.calibration
-    quality = outputs.interval_quality(model.test_cfg, calibration)
-    with torch.no_grad():
-        loaded = batches(cfg, images, range(len(images)), "Drawing")
-        samples = [sample.cpu() for batch in loaded for sample in model.test_step(batch)]
-    for sample in samples:
-        sample.pred_instances = sample.pred_instances[sample.pred_instances.scores > _SHOWN_SCORE]
+    model = load(out / "model.pth", out / "config.py")
+    images, plan = labelled_images(model.cfg, "val"), model.wlu_plan()
+    detections = plan.finish(run_on_dataset(Network(model), images, "Testing"))
+    quality = interval_quality(detections.match([0.5]), plan.calibrator.describe())
+    shown = detections.boxes[detections.boxes.scores > _SHOWN_SCORE]
 
     picture = out / "detections.png"
-    _scenes_over_detections(samples[:4]).save(picture)
-    sharp, blurred = _stds_by_blur(samples, load(val_file)["annotations"])
+    paths = [images.get_data_info(row)["img_path"] for row in range(4)]
+    _scenes_over_detections(paths, shown).save(picture)
+    sharp, blurred = _stds_by_blur(detections.with_boxes(shown), val_file)
     return DemoResult(
-        mean_ap=outputs.mean_ap(model.test_cfg),
-        sharp_std=sharp.median().item(),
-        blurred_std=blurred.median().item(),
-        ranked_right=(blurred[:, None] > sharp).float().mean().item(),
+        mean_ap=detections.mean_ap(),
+        sharp_std=float(np.median(sharp)),
+        blurred_std=float(np.median(blurred)),
+        ranked_right=float((blurred[:, None] > sharp).mean()),
         coverage=quality["methods"]["ours"]["coverage"]["all"],
         picture=picture,
     )
@@ -115,26 +110,19 @@ def _require_own(out: Path, overwrite: bool) -> None:
     require_free(*(out / name for name in changed), overwrite=overwrite)
 
 
-def _scenes_over_detections(samples: list[DetDataSample]) -> Image.Image:
-    scenes = [Image.open(sample.img_path) for sample in samples]
+def _scenes_over_detections(paths: list[str], detections: BoxTable) -> Image.Image:
+    scenes = list(map(Image.open, paths))
     drawn = [
-        draw_detections(scene, sample.pred_instances, CLASSES, zoom=2)
-        for scene, sample in zip(scenes, samples, strict=True)
+        draw_detections(scene, detections[detections.images == row], CLASSES, zoom=2)
+        for row, scene in enumerate(scenes)
     ]
     return grid([[scene.resize(drawn[0].size) for scene in scenes], drawn])
 
 
-def _stds_by_blur(
-    samples: list[DetDataSample], annotations: list[dict]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Split the predicted stds of detected tiles into those of sharp and of blurred edges."""
-    stds, blurred = [], []
-    for sample in samples:
-        tiles = [tile for tile in annotations if tile["image_id"] == sample.img_id]
-        boxes = torch.tensor([tile["bbox"] for tile in tiles])
-        boxes[:, 2:] += boxes[:, :2]
-        ious, nearest = bbox_overlaps(sample.pred_instances.bboxes, boxes).max(dim=1)
-        stds.append(sample.pred_instances.edge_stds[ious > 0.5])
-        blurred.append(torch.tensor([tile["blurred"] for tile in tiles])[nearest[ious > 0.5]])
-    edge_stds, is_blurred = torch.cat(stds), torch.cat(blurred)
-    return edge_stds[~is_blurred], edge_stds[is_blurred]
+def _stds_by_blur(detections: LabelledBoxes, labels: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Return the predicted stds of the true positives' sharp edges, and of their blurred edges."""
+    blurred = np.array([tile["blurred"] for tile in json.loads(labels.read_bytes())["annotations"]])
+    matches = detections.match([0.5])
+    is_true = matches.matched[0] >= 0
+    stds, is_blurred = matches.detections.edge_stds[is_true], blurred[matches.matched[0, is_true]]
+    return stds[~is_blurred], stds[is_blurred]

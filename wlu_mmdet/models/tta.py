@@ -10,25 +10,26 @@ from mmdet.structures.bbox import bbox_flip
 from mmengine.structures import InstanceData
 
 from ..core.table import CALIBRATED
-from ..postprocess import NMS, PostProcessor
+from ..postprocess import PostProcessor
+from ..postprocess.suppress import NMS
 
 _FLIPPED_EDGES = dict(horizontal=[2, 1, 0, 3], vertical=[0, 3, 2, 1], diagonal=[2, 3, 0, 1])
 
 
 @MODELS.register_module()
 class WLUTTAModel(DetTTAModel):
-    """``DetTTAModel`` that keeps ``variances`` and ``edge_stds``, and takes our ``nms`` types.
+    """``DetTTAModel`` that keeps the uncertainty, and takes the plugin's ``nms`` types.
 
     It drops what a calibration adds, which does not hold for the merged boxes.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.merge = PostProcessor(self.tta_cfg)
+        self.merge = PostProcessor.parse(self.tta_cfg)
 
     def _merge_single_sample(self, data_samples: list[DetDataSample]) -> DetDataSample:
         detections = InstanceData.cat(list(map(_unflipped, data_samples)))
-        detections = (self.merge.suppress or NMS())(detections)
+        detections = (self.merge.suppressor or NMS())(detections)
         merged = data_samples[0]
         merged.pred_instances = detections[
             : self.merge.max_per_img if self.merge.max_per_img >= 0 else None

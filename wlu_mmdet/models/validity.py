@@ -1,4 +1,4 @@
-"""What a calibration is valid for: its weights, and every setting that can move a box."""
+"""What a calibrator is valid for: the weights, and every setting that can move a box."""
 
 import json
 import zlib
@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.config import Config
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..core.calibration.calibrator import Calibrator
 from ..datasets.pipelines import loading_options, resizing_steps
+
+_PREFIX = "calibration."
 
 # Settings that cannot move a box. A detector hands its `test_cfg` down, and it is compared once.
 _HARMLESS = {
@@ -21,9 +24,9 @@ _HARMLESS = {
 def settings_of(
     model: Mapping[str, Any], test_cfg: Mapping[str, Any], cfg: Config | None
 ) -> dict[str, dict[str, Any]]:
-    """All but the weights that can decide which boxes come out, as parts of plain JSON data.
+    """Return the settings of the model, its ``test_cfg`` and the pipeline, as JSON data.
 
-    Every setting counts unless it is known not to, so a new one is safe by default.
+    Every setting counts unless it is known to be harmless, so a new one is safe by default.
     """
     network = {key: value for key, value in model.items() if key != "type"}
     parts = dict(model=_by_name(network), test_cfg=_by_name(dict(own=test_cfg), "test_cfg"))
@@ -42,6 +45,7 @@ def _by_name(settings: Mapping[str, Any], alias: str = "") -> dict[str, Any]:
 
 
 def plain(settings: Any) -> Any:
+    """Return settings as JSON data, without the harmless ones."""
     return json.loads(json.dumps(settings, default=_name), object_hook=_shaping_boxes)
 
 
@@ -61,8 +65,8 @@ def _name(value: Any) -> str:
     return getattr(value, "__name__", None) or repr(value)  # new-style configs hold classes
 
 
-def changes(then: Mapping[str, dict], now: Mapping[str, dict]) -> list[str]:
-    """Name the settings that differ. A part that one side lacks is passed over."""
+def changed_settings(then: Mapping[str, dict], now: Mapping[str, dict]) -> list[str]:
+    """Return the names of the settings that differ. A part that one side lacks is skipped."""
     return sorted(
         name
         for part in then.keys() & now.keys()
@@ -72,6 +76,7 @@ def changes(then: Mapping[str, dict], now: Mapping[str, dict]) -> list[str]:
 
 
 def checksum_of(tensors: Mapping[str, Tensor]) -> int:
+    """Return the CRC-32 of the floating-point values in a state dict."""
     checksum = 0
     for name in sorted(tensors):
         if tensors[name].is_floating_point():
@@ -79,3 +84,40 @@ def checksum_of(tensors: Mapping[str, Tensor]) -> int:
                 tensors[name].detach().cpu().float().flatten().numpy().tobytes(), checksum
             )
     return checksum
+
+
+def weights_version(model: nn.Module) -> list[tuple[int, int]]:
+    """Return a value that changes whenever a weight is replaced or written in place.
+
+    This takes a thousandth of the time of a checksum, so every prediction can afford it.
+    """
+    modules, tensors = [model], []
+    for module in modules:  # several times as fast as `model.parameters()`
+        modules += [child for child in module._modules.values() if child is not None]
+        tensors += [*module._parameters.values(), *module._buffers.values()]
+    present = (tensor for tensor in tensors if tensor is not None)
+    return [(id(each), 0 if each.is_inference() else each._version) for each in present]
+
+
+def embed_calibrator(calibrator: Calibrator) -> dict[str, Tensor]:
+    """Return the entries that a checkpoint's state dict gets for a calibrator."""
+    return {_PREFIX + name: value for name, value in calibrator.state_dict().items()}
+
+
+def pop_calibrator(state_dict: dict[str, Tensor], prefix: str = "") -> Calibrator | None:
+    """Remove an embedded calibrator from a state dict, and return it."""
+    keys = [key for key in state_dict if key.startswith(prefix + _PREFIX)]
+    state = {key.removeprefix(prefix + _PREFIX): state_dict.pop(key).cpu() for key in keys}
+    if not state:
+        return None
+    calibrator = Calibrator.from_state_dict(state)
+    if state["format_version"] == 1:  # which recorded only these settings, in one flat dict
+        flat = plain(calibrator.settings["settings"])
+        pipeline = {"pipeline": dict(resizing=flat.pop("resizing"))} if "resizing" in flat else {}
+        calibrator.settings["settings"] = dict(test_cfg=flat, **pipeline)
+        # Its checksum covered a flag that the variance branch no longer has.
+        weights = {name: value for name, value in state_dict.items() if name.startswith(prefix)}
+        if calibrator.settings["checksum"] == checksum_of(weights):
+            weights.pop(f"{prefix}variance_branch.status", None)
+            calibrator.settings["checksum"] = checksum_of(weights)
+    return calibrator

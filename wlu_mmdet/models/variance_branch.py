@@ -40,6 +40,12 @@ class VarianceBranch(nn.Module):
         nn.init.zeros_(self.classes.weight)
         self.requires_grad_(False)
 
+    def settings(self) -> dict:
+        """Return the config that builds a branch of this shape."""
+        in_channels = [level.in_features for level in self.levels]
+        classes = self.classes.num_embeddings
+        return dict(type="VarianceBranch", in_channels=in_channels, num_classes=classes)
+
     def forward(
         self, features: Sequence[Tensor], candidates: BoxTable, extents: Tensor
     ) -> BoxTable:
@@ -73,6 +79,6 @@ def geometry(candidates: BoxTable, extents: Tensor) -> Tensor:
     boxes = candidates.bboxes
     sizes = edge_sizes(boxes).clamp(1, 1e4)
     margins = (border_margins(boxes, extents.index_select(0, candidates.images)) / sizes * 4).tanh()
-    reaches = ((boxes - per_edge(candidates.require("origins"))) / sizes).clamp(-2, 2)
+    offsets = ((boxes - per_edge(candidates.require("origins"))) / sizes).clamp(-2, 2)
     amounts = torch.cat([sizes[:, :2], candidates.scores.clamp(min=1e-4).unsqueeze(1)], dim=1)
-    return torch.cat([margins, reaches, amounts.log()], dim=1)
+    return torch.cat([margins, offsets, amounts.log()], dim=1)

@@ -2,7 +2,5 @@
 
 from ..core.table import BoxTable, ImageSizes
 from .pipeline import PostProcessor
-from .rescore import UncertaintyScore
-from .suppress import MNMS, NMS, SoftNMS
 
-__all__ = ["MNMS", "NMS", "BoxTable", "ImageSizes", "PostProcessor", "SoftNMS", "UncertaintyScore"]
+__all__ = ["BoxTable", "ImageSizes", "PostProcessor"]  # what a user's own decoder needs

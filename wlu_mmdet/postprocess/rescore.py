@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..core.boxes import edge_sizes
 from ..core.table import BoxTable
+from .instances import from_instances, to_instances
 
-DELTAS = [10.0**power for power in range(-9, 0)]  # those of `UncertaintyScore` worth trying
+DELTAS = [10.0**power for power in range(-9, 0)]  # the values of delta that calibration tries
 
 
 class Rescorer:
@@ -19,10 +20,10 @@ class Rescorer:
 
     def __call__(self, instances: InstanceData) -> InstanceData:
         """Return the instances with their new scores, best first."""
-        boxes = self.apply(BoxTable.from_instances([instances]))
-        return boxes[boxes.best_first(boxes.indices())].to_instances(1)[0]
+        return to_instances(self.apply(from_instances([instances])).sorted(), 1)[0]
 
     def apply(self, boxes: BoxTable) -> BoxTable:
+        """Return the table with its new scores, in the same order."""
         return boxes.replace(scores=boxes.scores * self.factors(boxes))
 
     def factors(self, boxes: BoxTable) -> Tensor:
@@ -52,7 +53,7 @@ class UncertaintyScore(Rescorer):
 
 @TASK_UTILS.register_module()
 class GaussianScore(Rescorer):
-    """Gaussian YOLOv3's score: multiply by 1 less the mean of the four standard deviations."""
+    """Gaussian YOLOv3's score: multiply by 1 minus the mean of the four standard deviations."""
 
     def factors(self, boxes: BoxTable) -> Tensor:
         return 1 - boxes.require("variances").float().sqrt().mean(dim=1)
@@ -81,4 +82,5 @@ class EdgeScore(Rescorer):
 
 
 def relative_stds(boxes: BoxTable) -> Tensor:
+    """Return the (N,) mean over the edges of the standard deviation over the box's size."""
     return (boxes.require("edge_stds") / edge_sizes(boxes.bboxes)).mean(dim=1)

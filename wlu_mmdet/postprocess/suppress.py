@@ -1,4 +1,4 @@
-"""NMS and its variants."""
+"""Non-maximum suppression (NMS) and its variants."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,10 @@ from mmdet.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from ..core.boxes import box_iou
 from ..core.table import BoxTable, first_of_each, where
-from .fusion import group_means
-from .nms import nms_groups
+from .instances import from_instances, to_instances
+from .nms import nms_leaders
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Suppressor:
     max_num: int = -1
     offset: int = 0
     split_thr: int | None = None
-    needs = ""  # a column of uncertainty
+    needs = ""  # the name of a column of uncertainty that it reads
 
     def __post_init__(self) -> None:
         if not 0 <= self.iou_threshold <= 1:
@@ -43,11 +44,11 @@ class Suppressor:
 
         Of tied scores the earlier box wins. Boxes or scores that are not finite are dropped.
         """
-        boxes = BoxTable.from_instances([instances])
-        return self.apply(boxes[boxes.best_first(where(boxes.finite()))]).to_instances(1)[0]
+        boxes = from_instances([instances])
+        return to_instances(self.apply(boxes[boxes.best_first(where(boxes.finite()))]), 1)[0]
 
     def apply(self, boxes: BoxTable) -> BoxTable:
-        """Suppress finite boxes that are sorted best first, each image's apart."""
+        """Return the survivors of finite boxes that are sorted by image, and then best first."""
         if self.score_threshold > 0:
             boxes = boxes[boxes.scores > self.score_threshold]
         corners = boxes.bboxes.float()  # mmcv's ops take nothing else
@@ -67,14 +68,10 @@ class Suppressor:
 class NMS(Suppressor):
     """Plain per-class NMS, which is exact where ``batched_nms`` rounds its class offsets."""
 
-    find_leaders = staticmethod(nms_groups)
+    find_leaders = staticmethod(nms_leaders)  # export replaces it
 
     def suppress(self, boxes: BoxTable, corners: Tensor, groups: Tensor) -> BoxTable:
-        leaders, ious = self.find_leaders(corners, groups, self.iou_threshold)
-        return self.fuse(boxes, leaders, ious, where(leaders == boxes.indices()))
-
-    def fuse(self, boxes: BoxTable, leaders: Tensor, ious: Tensor, survivors: Tensor) -> BoxTable:
-        return boxes[survivors]
+        return boxes[self.find_leaders(corners, groups, self.iou_threshold) == boxes.indices()]
 
 
 @TASK_UTILS.register_module()
@@ -90,14 +87,24 @@ class MNMS(NMS):
     tensor([[ 0.,  0., 10., 11.]])
     """
 
-    def fuse(self, boxes: BoxTable, leaders: Tensor, ious: Tensor, survivors: Tensor) -> BoxTable:
-        weights = self.weights(boxes, ious.unsqueeze(1))
-        corners = boxes.bboxes.to(weights.dtype)
-        offsets = corners - corners.index_select(0, leaders)  # so that a lone box stays exactly put
-        columns = boxes.columns()
+    def suppress(self, boxes: BoxTable, corners: Tensor, groups: Tensor) -> BoxTable:
+        leaders = self.find_leaders(corners, groups, self.iou_threshold)
+        survives = leaders == boxes.indices()
+        ious = box_iou(corners, corners.index_select(0, leaders)).masked_fill(survives, 1)
+        weights = self.weights(boxes, ious.unsqueeze(1)).expand(-1, 4).contiguous()
+
+        # Averaging offsets from the survivor keeps a box without a group exactly in its place.
+        edges, columns = boxes.bboxes.to(weights.dtype), boxes.columns()
+        offsets = edges - edges.index_select(0, leaders)
         averaged = {f"group_{n}": columns[n] for n in ("edge_stds", "shifts") if n in columns}
         values = [offsets, offsets * offsets, *averaged.values()]
-        (moves, squares, *means), totals = group_means(values, weights, leaders, survivors)
+        terms = torch.cat([weights, *(each * weights for each in values)], dim=1)
+        survivors = where(survives)
+        sums = torch.zeros_like(terms).index_add_(0, leaders, terms).index_select(0, survivors)
+        totals = sums[:, :4]
+        divisors = totals.clamp(min=1e-37)
+        moves, squares, *means = (each / divisors for each in sums[:, 4:].split(4, dim=1))
+
         kept = boxes[survivors]
         return kept.replace(
             bboxes=kept.bboxes + moves,
@@ -107,7 +114,7 @@ class MNMS(NMS):
         )
 
     def weights(self, boxes: BoxTable, ious: Tensor) -> Tensor:
-        """Weigh each box (N, 1) or each edge (N, 4), given its (N, 1) IoU with its survivor."""
+        """Return a weight for each box (N, 1) or edge (N, 4), given its IoU with its survivor."""
         return boxes.scores.unsqueeze(1) * ious
 
 

@@ -2,12 +2,12 @@
 
 import colorsys
 from collections.abc import Sequence
+from typing import Any
 
-import cv2
 import numpy as np
-from mmengine.structures import InstanceData
 from PIL import Image, ImageDraw
 
+from ..core.boxes import box_area, intersection_area
 from .fonts import font_at, legible
 
 _MAX_CAPTIONS = 100
@@ -15,29 +15,32 @@ _CROP_SIDE = 360
 
 
 def draw_detections(
-    image: Image.Image, detections: InstanceData, class_names: Sequence[str], zoom: float = 1
+    image: Image.Image, detections: Any, class_names: Sequence[str], zoom: float = 1
 ) -> Image.Image:
     """Return an RGB copy of ``image``, enlarged by ``zoom``, with the detections on it.
 
     An error bar spans an edge's interval, or else one standard deviation on either side.
-    If they have ``scores``, those get a caption that have room for one.
+    Detections with ``scores`` get a caption where there is room for one.
+
+    Args:
+        detections: An ``InstanceData`` or a ``BoxTable``, of CPU tensors.
     """
     size = (max(round(image.width * zoom), 2), max(round(image.height * zoom), 2))
     picture = image.convert("RGB")
     if size != image.size:
-        picture = Image.fromarray(cv2.resize(np.asarray(picture), size))
+        picture = picture.resize(size, Image.Resampling.BILINEAR)
     draw, unit = ImageDraw.Draw(picture), max(1, round(max(size) / 1000))
     boxes, labels = detections.bboxes.numpy() * zoom, detections.labels.tolist()
     for box, label in zip(boxes.tolist()[::-1], labels[::-1], strict=True):
         draw.rectangle(
             box, outline=_colour(label), width=unit * (1 + (min(_sides(box)) > 60 * unit))
         )
-    if "edge_intervals" in detections:
+    if getattr(detections, "edge_intervals", None) is not None:
         _draw_bars(draw, boxes, detections.edge_intervals.numpy() * zoom, unit)
-    elif "edge_stds" in detections:
+    elif getattr(detections, "edge_stds", None) is not None:
         ends = boxes[..., None] + detections.edge_stds.numpy()[..., None] * [-zoom, zoom]
         _draw_bars(draw, boxes, ends, unit)
-    if "scores" in detections:
+    if getattr(detections, "scores", None) is not None:
         names = [class_names[label] for label in labels]
         _draw_captions(picture, boxes, names, detections.scores.tolist(), labels, 12 * unit)
     return picture
@@ -81,10 +84,8 @@ def _draw_captions(
         starts = [(x, y) for y in (y1 - size[1], y2, y1, y2 - size[1]) for x in (x1, x2 - size[0])]
         corners = np.clip(starts, 0, np.maximum(picture.size - size, 0))
         places = np.hstack([corners, corners + size])
-        shared = np.minimum(places[:, None, 2:], taken[:, 2:])
-        shared = (shared - np.maximum(places[:, None, :2], taken[:, :2])).clip(min=0).prod(axis=2)
         # A caption may lie on a box so large that it hides next to nothing of it.
-        covers = shared / (taken[:, 2:] - taken[:, :2]).prod(axis=1).clip(min=1)
+        covers = intersection_area(places[:, None], taken) / box_area(taken).clip(min=1)
         worst = covers.max(axis=1).clip(min=0.03)
         if worst.min() > 0.03 and labels[row] in named:
             continue

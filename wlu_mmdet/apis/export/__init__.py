@@ -1,4 +1,4 @@
-"""``wlu export``: one ONNX graph from images to final detections."""
+"""``export``: one ONNX graph from images to detections."""
 
 from .command import export
 

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import torch
 
-from ...engine.onnx import open_session
+from ...engine.onnx import open_session, unsupported_if_it_fails
 from .graph import WholeModel
 from .runtime import run_graph
 
@@ -38,10 +38,8 @@ def check(
     }
     for name, (images, limits) in cases.items():
         expected = reference(torch.from_numpy(images), torch.tensor(limits, dtype=torch.float32))
-        try:
+        with unsupported_if_it_fails(f"The graph fails {name}, so it was not written"):
             actual = run_graph(session, images=images, thresholds=np.array(limits, np.float32))
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise RuntimeError(f"The graph fails {name}, so it was not written: {error}") from None
         total = len(expected["scores"]) + len(actual["scores"])
         unmatched = total - 2 * _count_matches({k: v.numpy() for k, v in expected.items()}, actual)
         if unmatched > _MAX_UNMATCHED_SHARE * total:

@@ -10,6 +10,7 @@ import torch
 
 from ...core.files import replacing, require_free
 from ...datasets.pipelines import resizing_steps
+from ...engine.inference import Network
 from ...engine.onnx import has_onnx, traced
 from ..predictor import Predictor
 from .check import check, clutter
@@ -19,32 +20,54 @@ from .operators import ExportableOps, for_tensorrt
 FORMAT_VERSION = 2
 
 
-def export(predictor: Predictor, out: Path, overwrite: bool = False) -> int:
-    """Write the graph if it agrees with PyTorch, and return how many detections were compared."""
-    require_free(out, overwrite=overwrite)
+def export(
+    model: str | Path,
+    *,
+    out: str | Path,
+    config: Any = None,
+    level: float | None = None,
+    joint: bool | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+) -> int:
+    """Write one ONNX graph from resized images to detections, if it agrees with PyTorch.
+
+    Args:
+        model: A checkpoint whose head has a decoder.
+        out: The ``.onnx`` file.
+        config: Needed only if the checkpoint does not carry a usable one.
+        level: The coverage of the intervals, if not the one that the model was calibrated with.
+        joint: Whether the level holds for all four edges of a box at once.
+        device: Where PyTorch runs for the comparison. By default the CPU, where it is tightest.
+        overwrite: Replace ``out`` if it exists.
+
+    Returns:
+        The number of detections on which the graph was compared with PyTorch.
+    """
+    require_free(out := Path(out), overwrite=overwrite)
     if not has_onnx():
         raise RuntimeError("Export needs two more packages. Run: pip install onnx onnxruntime")
     import onnx
 
-    model = predictor.model
-    reference, resizing = WholeModel(model, tracing=False), _resizing(predictor)
+    predictor = Predictor(model, config, device or "cpu", level, joint, engine="torch")
+    reference, resizing = WholeModel(predictor.network, tracing=False), _resizing(predictor)
     size = resizing["size"] or (416, 416)
-    thresholds = [getattr(predictor.postprocess, name) for name in THRESHOLDS]
-    content = _trace(model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
+    thresholds = [getattr(reference.plan.post, name) for name in THRESHOLDS]
+    content = _trace(predictor.model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
     for_tensorrt(graph := onnx.load_from_string(content))
     compared = check(graph.SerializeToString(), reference, thresholds, size)
 
     del graph.graph.input[1]
     fixed = onnx.numpy_helper.from_array(np.array(thresholds, np.float32), "thresholds")
     graph.graph.initializer.append(fixed)
-    post = predictor.postprocess
+    calibrator = reference.plan.calibrator
     metadata = dict(
         format_version=FORMAT_VERSION,
         classes=predictor.classes,
         preprocessing=dict(
             resizing, layout="NHWC", dtype="uint8", channels="RGB", interpolation="bilinear"
         ),
-        intervals=vars(post.coverage) if post.calibration else None,
+        intervals=vars(calibrator.coverage) if calibrator else None,
     )
     onnx.helper.set_model_props(
         graph, {k: json.dumps(v, ensure_ascii=False) for k, v in metadata.items()}
@@ -57,7 +80,6 @@ def export(predictor: Predictor, out: Path, overwrite: bool = False) -> int:
 
 def _resizing(predictor: Predictor) -> dict[str, Any]:
     """Describe the one step that the caller does. The graph pads and normalises."""
-    assert predictor.model.cfg
     steps = [step for step in resizing_steps(predictor.model.cfg) if step.type != "Pad"]
     if not steps:
         return dict(size=None, keep_ratio=False)
@@ -76,7 +98,8 @@ def _trace(model: Any, reference: WholeModel, images: torch.Tensor) -> bytes:
         **{n: {0: "detections"} for n in outputs},
     }
     on_cpu = model.data_preprocessor.device.type == "cpu"
-    whole = WholeModel(model if on_cpu else copy.deepcopy(model).cpu(), tracing=True).eval()
+    network = Network(model if on_cpu else copy.deepcopy(model).cpu())
+    whole = WholeModel(network, tracing=True).eval()
     with ExportableOps():
         names = dict(input_names=["images", "thresholds"], output_names=outputs)
         return traced(whole, inputs, **names, dynamic_axes=dynamic)

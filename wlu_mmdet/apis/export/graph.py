@@ -1,7 +1,7 @@
 """The module that is traced: from resized RGB images to final detections."""
 
-import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...datasets.pipelines import resizing_steps
-from ...models import WLUDetector
+from ...engine.inference import Network
 from ...models.sources import Batch, Decoded
-from ...postprocess import NMS, ImageSizes
+from ...postprocess import ImageSizes
+from ...postprocess.suppress import NMS
 from . import operators
 
 # These are inputs while the graph is checked, so that a check can pass everything, or nothing.
@@ -32,21 +33,18 @@ OUTPUTS = dict(
 class WholeModel(nn.Module):
     """Takes (B, H, W, 3) uint8 RGB and the ``THRESHOLDS``. Returns a dict of ``OUTPUTS``."""
 
-    def __init__(self, model: WLUDetector, tracing: bool) -> None:
+    def __init__(self, network: Network, tracing: bool) -> None:
         super().__init__()
-        assert model.cfg
-        self.model: Any = model
-        self.source, steps, _ = model.wlu_plan()
-        if not isinstance(self.source, Decoded):
-            kind = type(model).__name__
+        self.model, plan = network.current()
+        if not isinstance(plan.source, Decoded):
+            kind = type(self.model).__name__
             raise ValueError(f"This {kind} cannot be exported: only heads with a decoder can.")
-        self.postprocess = copy.copy(steps)
-        self.padding = [step for step in resizing_steps(model.cfg) if step.type == "Pad"]
-        if not isinstance(suppress := self.postprocess.suppress, NMS):
+        self.plan = replace(plan, post=plan.post.replace())  # a copy, whose thresholds can be set
+        self.padding = [step for step in resizing_steps(self.model.cfg) if step.type == "Pad"]
+        if not isinstance(suppressor := self.plan.post.suppressor, NMS):
             raise ValueError("Soft-NMS has no form in standard ONNX. Use NMS or a kind of M-NMS.")
         if tracing:
-            self.postprocess.suppress = suppress = copy.copy(suppress)
-            suppress.find_leaders = operators.nms_groups  # type: ignore[assignment]
+            suppressor.find_leaders = operators.find_leaders  # type: ignore[assignment]
 
     def forward(self, images: Tensor, thresholds: Tensor) -> dict[str, Tensor]:
         images = images.to(self.model.data_preprocessor.device).float()  # TensorRT has no uint8 op
@@ -58,9 +56,9 @@ class WholeModel(nn.Module):
             torch.ones_like(limits), limits, _size(pixels).to(pixels).repeat(images.size(0), 2)
         )
         for name, value in zip(THRESHOLDS, thresholds.unbind(), strict=True):
-            setattr(self.postprocess, name, value)
+            setattr(self.plan.post, name, value)
         batch = Batch(self._preprocess(pixels), [], sizes)
-        columns = self.source.detect(self.model, batch, self.postprocess).columns()
+        columns = self.plan.detect(self.model, batch).columns()
         return {name: columns[own].cpu() for own, name in OUTPUTS.items() if own in columns}
 
     def _preprocess(self, pixels: Tensor) -> Tensor:

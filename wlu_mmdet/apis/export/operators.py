@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...core.boxes import paired_iou
-from ...postprocess.nms.accelerator import with_ious
+from ...core.boxes import box_iou
 
 
 class ExportableOps(TorchFunctionMode):
@@ -68,12 +67,8 @@ class _NonMaxSuppression(torch.autograd.Function):
         return g.op("NonMaxSuppression", boxes, scores, *constants)
 
 
-def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
-    """``ops.nms_groups`` for tracing. Each class is a row of its own, so nothing is rounded."""
-    return with_ious(boxes, _leaders(boxes, labels, iou_threshold))
-
-
-def _leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+def find_leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+    """``nms_leaders`` for tracing. Each class is a row of its own, so nothing is rounded."""
     # With one more box in a class of its own, no tensor below is ever empty.
     boxes = torch.cat([boxes, boxes.new_zeros(1, 4)])
     labels, order = torch.cat([labels, labels.new_full((1,), 2**62)]).sort()
@@ -94,6 +89,6 @@ def _leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     ends = counts.cumsum(0)[groups, None]
     places = (ends - counts[groups, None] + index[: counts.max()]).minimum(ends - 1)
     rivals = survivors[places.clamp(min=0)]
-    hits = paired_iou(boxes[:, None], boxes[rivals]) > iou_threshold
+    hits = box_iou(boxes[:, None], boxes[rivals]) > iou_threshold
     leaders = torch.where(hits, rivals, index[:, None]).min(dim=1)[0].minimum(index)
     return torch.zeros_like(order).scatter(0, order, order[leaders])[:-1]

@@ -1,1 +1,5 @@
-"""Run a trained detector on labelled images, and fit to it what it lacks."""
+"""``calibrate`` and ``upgrade``: fit to a trained detector, or to its results file."""
+
+from .command import calibrate, upgrade
+
+__all__ = ["calibrate", "upgrade"]

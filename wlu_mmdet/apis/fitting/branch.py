@@ -3,31 +3,28 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from mmdet.datasets.transforms import RandomFlip
-from mmdet.structures.bbox import bbox_overlaps
-from mmengine.config import Config
 from mmengine.dataset import BaseDataset, Compose
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 from tqdm import trange
 
-from ...core.boxes import edge_sizes
-from ...core.matching import objects_table
+from ...core.boxes import box_iou, edge_sizes
+from ...core.labelled import objects_table
 from ...core.table import where
 from ...engine.data import batches
-from ...engine.running import prepared
+from ...engine.inference import Network
 from ...models.variance_branch import VarianceBranch, geometry
-from ...postprocess import BoxTable, PostProcessor
+from ...postprocess import BoxTable
 
 _MIN_IOU = 0.45  # below this, a candidate is not an attempt at that object
 _MAX_VALUES = 2**27  # of features, in half precision: 268 MB
 _MAX_PER_IMAGE = 100
 _MIN_EXAMPLES = 50
 _STEPS, _BATCH, _DROPOUT = 1500, 512, 0.6
-Rows = dict[str, Tensor]  # of `Examples`
+Rows = dict[str, Tensor]  # of `BranchExamples`
 
 
 class TooFewExamples(ValueError):
@@ -35,7 +32,7 @@ class TooFewExamples(ValueError):
 
 
 @dataclass
-class Examples:
+class BranchExamples:
     """Candidates near an object: ``features`` (padded to the widest level), ``levels``,
     ``geometry``, ``labels``, ``images``, ``weights``, and ``errors`` over the box's size."""
 
@@ -44,43 +41,45 @@ class Examples:
 
 
 @torch.no_grad()
-def collect(model: Any, cfg: Config, images: BaseDataset, rows: Sequence[int]) -> Examples:
+def collect(network: Network, images: BaseDataset, rows: Sequence[int]) -> BranchExamples:
     """Run the detector on some images and their mirror images, and keep examples from each."""
     mirrored = copy.copy(images)
     load, *others = images.pipeline.transforms
     mirrored.pipeline = Compose([load, RandomFlip(prob=1.0), *others])
     parts: list[Rows] = []
-    steps = PostProcessor(model.test_cfg)
+    model, _ = network.current()
     for dataset, title in ((images, "Measuring errors"), (mirrored, "In mirror images")):
         order = iter(rows)
-        for loaded in batches(cfg, dataset, rows, title):
-            inputs, _, sizes, _ = prepared(model, loaded)
+        for loaded in batches(model.cfg, dataset, rows, title):
+            inputs, _, sizes, _ = network.batch(loaded)
             features = model.extract_feat(inputs)
-            candidates = model.head_decoder.candidates(model.bbox_head(features), sizes, steps)
+            candidates = model.head_decoder.candidates(model.bbox_head(features), sizes, model.post)
             extents = sizes.limits * sizes.scales
             channels = [level.size(1) for level in features]
             quota = min(_MAX_PER_IMAGE, _MAX_VALUES // (2 * len(rows) * max(channels)))
             for image, row in zip(range(len(extents)), order, strict=False):
                 instances = images.get_data_info(row)["instances"]
                 objects = objects_table([[i for i in instances if not i.get("ignore_flag")]])
-                truth = extents.new_tensor(objects["bboxes"]) * sizes.scales[image]
+                truth = extents.new_tensor(objects.bboxes) * sizes.scales[image]
                 if dataset is mirrored:
                     truth[:, [0, 2]] = extents[image, 0] - truth[:, [2, 0]]
                 own = candidates[(candidates.images == image) & candidates.finite()]
-                labels = own.labels.new_tensor(objects["labels"])
+                labels = own.labels.new_tensor(objects.labels)
                 part = _near_objects(own, extents, truth, labels, quota)
                 maps = [level[image].flatten(1) for level in features]
                 part["features"], part["levels"] = _at_cells(maps, part.pop("cells"))
                 part["images"] = torch.full_like(part["labels"], row)
                 parts.append({name: values.cpu() for name, values in part.items()})
-    return Examples({name: torch.cat([p[name] for p in parts]) for name in parts[0]}, channels)
+    return BranchExamples(
+        {name: torch.cat([p[name] for p in parts]) for name in parts[0]}, channels
+    )
 
 
 def _near_objects(
     candidates: BoxTable, extents: Tensor, truth: Tensor, labels: Tensor, quota: int
 ) -> Rows:
     visible = candidates.bboxes.relu().minimum(extents[candidates.images])
-    ious = bbox_overlaps(visible, truth) * (candidates.labels[:, None] == labels)
+    ious = box_iou(visible[:, None], truth) * (candidates.labels[:, None] == labels)
     best, nearest = nn.functional.pad(ious, (0, 1)).max(dim=1)  # the image may have no objects
     rows = where(best > _MIN_IOU)
     rows = rows[candidates.scores[rows].argsort(descending=True)[:quota]]
@@ -113,7 +112,7 @@ def _at_cells(maps: Sequence[Tensor], cells: Tensor) -> tuple[Tensor, Tensor]:
     return features, levels
 
 
-def fit_branch(examples: Examples, num_classes: int) -> VarianceBranch:
+def fit_branch(examples: BranchExamples, num_classes: int) -> VarianceBranch:
     """Maximise the Laplace likelihood, and keep the step that did best on a tenth of the images."""
     rows = examples.rows
     if (count := len(rows["labels"])) < _MIN_EXAMPLES:

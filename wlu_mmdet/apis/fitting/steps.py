@@ -1,125 +1,127 @@
-"""Choose the steps of an upgrade, and fit its calibration, on images the detector never saw."""
+"""Choose a detector's post-processing steps, on its candidates for images that it never saw."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
+from torch import Tensor
 
-from ...core.calibration import LearntCalibration
-from ...core.calibration.fit import Ranking, fit_calibration, fit_ranker, score_map
-from ...core.calibration.learnt import mapped
-from ...core.matching import match
-from ...core.precision import average_precision, resamples
-from ...engine.running import Outputs
-from ...postprocess import BoxTable, PostProcessor
-from ...postprocess.keys import flattened
-from ...postprocess.pipeline import fusing, with_keys
-from ...postprocess.rescore import relative_stds
+from ...core.calibration.calibrator import Calibrator
+from ...core.calibration.selection import StepSelector
+from ...core.coverage import Coverage
+from ...core.labelled import LabelledBoxes
+from ...core.table import BoxTable
+from ...models.plan import Plan
+from ...models.sources import Decoded
+from ...models.upgrades import LOOSE_IOU
+from ...postprocess.pipeline import PostProcessor
+from ...postprocess.rescore import DELTAS, UncertaintyScore, relative_stds
 
-_MIN_GAIN = 0.0005  # of mAP. A step must also gain more than its standard error.
-_MIN_BRANCH_GAIN = 0.002  # for the time that the variance branch takes
-_MIN_IMAGES, _MIN_HITS = 50, 200  # for a learnt score
-_LOOSE_IOU = 0.75  # a learnt score can demote duplicates, so suppression may leave more of them
+_MIN_BRANCH_GAIN = 0.002  # of mAP, to be worth the time that the variance branch takes
 
 
-@dataclass
-class Fitted:
-    test_cfg: dict[str, Any]
-    calibration: LearntCalibration
-    spread: float  # the standard deviation of its coverage
-    uses_branch: bool
-    notes: list[str]
-
-
-@dataclass
 class Search:
-    """Adds one step after another, each with its best choice, if that helps."""
+    """Adds one step after another to ``plan``, each with its best option, if that raises mAP."""
 
-    outputs: Outputs
-    test_cfg: dict[str, Any]
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, detector: Any, candidates: LabelledBoxes, plan: Plan) -> None:
+        self.detector, self.candidates, self.plan = detector, candidates, plan
+        self.selector = StepSelector(plan.finish(candidates))
 
-    def __post_init__(self) -> None:
-        self.weights = resamples(len(self.outputs))[:41]
-        self.mean_aps = self.measure(self.outputs.table(self.test_cfg))
-
-    def measure(self, detections: BoxTable) -> np.ndarray:
-        """Return mAP on the images, and then on each resample of them."""
-        matches = match(self.outputs.columns(detections), self.outputs.objects)
-        return np.nan_to_num(average_precision(matches, self.weights).mean(axis=1))
-
-    def best_of(self, name: str, results: dict[str, np.ndarray]) -> str | None:
-        """Move on to the best of some measured choices if it helps, and return its name."""
-        choice = max(results, key=lambda each: results[each][0])
-        gains = results[choice] - self.mean_aps
-        helps = gains[0] >= max(_MIN_GAIN, gains[1:].std())
-        verdict = f"kept, with {choice}" if helps else "left out"
-        self.notes.append(f"{name}: {100 * gains[0]:+.2f} mAP; {verdict}.")
-        if helps:
-            self.mean_aps = results[choice]
-        return choice if helps else None
-
-    def attempt(self, name: str, key: str, *choices: Any) -> None:
-        options = {f"{key}={each}": with_keys(self.test_cfg, **{key: each}) for each in choices}
-        results = {text: self.measure(self.outputs.table(cfg)) for text, cfg in options.items()}
-        if choice := self.best_of(name, results):
-            self.test_cfg = options[choice]
+    def attempt(self, step: str, *options: PostProcessor) -> None:
+        """Go on with the best of these post-processors, if it is better than the current one."""
+        plans = {self._describe(post): self._plan_with(post) for post in options}
+        finished = {name: plan.finish(self.candidates) for name, plan in plans.items()}
+        if choice := self.selector.choose(step, finished):
+            self.plan = plans[choice]
 
     def try_fusion(self) -> None:
-        if "nms" in self.outputs.skip:
-            self.notes.append("Fusion: left out, as this detector shows no boxes before NMS.")
+        """Try M-NMS, and then a higher and a lower IoU threshold for it."""
+        if "nms" in self.plan.source.skip:
+            self.selector.notes.append("Fusion: left out. This detector gives no boxes before NMS.")
             return
-        self.attempt("Fusion", "nms", fusing(self.test_cfg))
-        if PostProcessor(self.test_cfg).fuses:
-            nms = flattened(self.test_cfg)["nms"]
-            own = nms.get("iou_threshold", 0.45)
-            nearby = [round(min(max(own + step, 0), 1), 3) for step in (-0.1, 0.1)]
-            self.attempt("Group size", "nms", *(dict(nms, iou_threshold=each) for each in nearby))
+        self.attempt("Fusion", self.plan.post.with_nms("MNMS"))
+        if self.plan.post.fuses:
+            nearby = (min(max(self._threshold() + step, 0), 1) for step in (-0.1, 0.1))
+            self.attempt("IoU threshold", *map(self._with_threshold, nearby))
 
-    def try_branch(self) -> bool:
-        """Try the steps that read the variance branch, and return whether it is worth having."""
-        test_cfg, mean_aps = self.test_cfg, self.mean_aps
-        self.attempt("Fusion by variance", "nms", fusing(test_cfg, "VarianceMNMS"))
-        self.attempt("Edge correction", "correct_edges", True)
-        stds = relative_stds(self.outputs.likely_objects(self.test_cfg))
+    def try_branch(self) -> None:
+        """Try the steps that read the variance branch, and drop it if they gain too little."""
+        plan, mean_aps = self.plan, self.selector.mean_aps
+        self.attempt("Fusion by variance", self.plan.post.with_nms("VarianceMNMS"))
+        self.attempt("Edge correction", self.plan.post.replace(correct_edges=True))
+        stds = relative_stds(likely_objects(self.plan, self.candidates))
         rescore = dict(type="EdgeScore", neutral=round(stds.nanmedian().nan_to_num().item(), 3))
-        self.attempt("Rescoring", "rescore", *(dict(rescore, strength=each) for each in (4, 12)))
-        if self.mean_aps[0] - mean_aps[0] >= _MIN_BRANCH_GAIN:
-            return True
-        self.test_cfg, self.mean_aps = test_cfg, mean_aps
-        self.notes.append("The variance branch gains too little, so it and its steps are left out.")
-        return False
+        options = (self.plan.post.replace(rescore=dict(rescore, strength=each)) for each in (4, 12))
+        self.attempt("Rescoring", *options)
+        if self.selector.mean_aps[0] - mean_aps[0] < _MIN_BRANCH_GAIN:
+            self.plan = replace(plan, source=Decoded(self.detector.head_decoder))
+            self.selector.mean_aps = mean_aps
+            self.selector.notes.append("The variance branch gains too little, and is left out.")
 
-    def try_learnt_score(self, before: BoxTable, loosen: bool) -> tuple[Ranking, Any]:
-        """Return the ranking to calibrate with, and the knots of its score map if that helps."""
-        ranking = fit_ranker(self.outputs.examples(self.test_cfg))
-        if len(self.outputs) < _MIN_IMAGES or ranking.examples.hits[:, 0].sum() < _MIN_HITS:
-            needs = f"{_MIN_IMAGES} images with {_MIN_HITS} objects that the detector finds"
-            self.notes.append(f"Learnt score: left out. It needs {needs}.")
-            return ranking, None
-        options = {"the same suppression": (self.test_cfg, ranking)}
-        if loosen and (steps := PostProcessor(self.test_cfg, skip=self.outputs.skip)).fuses:
-            nms = dict(flattened(self.test_cfg)["nms"], iou_threshold=_LOOSE_IOU)
-            if steps.suppress and steps.suppress.iou_threshold < _LOOSE_IOU:
-                loose = with_keys(self.test_cfg, nms=nms)
-                options[f"nms={nms}"] = (loose, fit_ranker(self.outputs.examples(loose)))
-        knots, results = {}, {}
-        for name, (_, each) in options.items():
-            knots[name] = score_map(each.qualities, before.scores)
-            scores = mapped(each.qualities, knots[name])
-            results[name] = self.measure(each.examples.detections.replace(scores=scores))
-        if choice := self.best_of("Learnt score", results):
-            self.test_cfg, ranking = options[choice]
-        return ranking, knots[choice] if choice else None
+    def calibrated(self, coverage: Coverage, old_scores: Tensor, loosen: bool) -> Plan:
+        """Try a learnt score, and return the final plan with its calibrator.
+
+        Args:
+            old_scores: The detector's scores before the upgrade, whose distribution is kept.
+            loosen: Also try the learnt score with a higher IoU threshold.
+        """
+        plans = {"the same NMS": self.plan}
+        if loosen and self.plan.post.fuses and self._threshold() < LOOSE_IOU:
+            loose = self._with_threshold(LOOSE_IOU)
+            plans[self._describe(loose)] = self._plan_with(loose)
+        finished = {name: plan.finish(self.candidates) for name, plan in plans.items()}
+        choice, ranking = self.selector.choose_learnt_score(finished, old_scores)
+        calibrator = Calibrator(**vars(coverage)).fit_ranking(ranking, self.selector.notes)
+        return replace(plans[choice] if choice else self.plan, calibrator=calibrator)
+
+    def _plan_with(self, post: PostProcessor) -> Plan:
+        return Plan.of(self.detector, post, self.plan.source).clipped()
+
+    def _describe(self, post: PostProcessor) -> str:
+        changes = post.changes_from(self.plan.post).items()
+        return ", ".join(f"{key}={value}" for key, value in changes) or "no change"
+
+    def _threshold(self) -> float:
+        return self.plan.post.suppressor.iou_threshold  # type: ignore[union-attr]
+
+    def _with_threshold(self, threshold: float) -> PostProcessor:
+        nms = dict(self.plan.post.nms or {}, iou_threshold=round(threshold, 3))
+        return self.plan.post.replace(nms=nms)
 
 
-def fit_upgrade(outputs: Outputs, test_cfg: dict[str, Any], before: BoxTable) -> Fitted:
-    """``before`` are the detector's own detections, whose scores set what a threshold means."""
-    search = Search(outputs, test_cfg)
+def fit_upgrade(
+    detector: Any, candidates: LabelledBoxes, plan: Plan, coverage: Coverage, old_scores: Tensor
+) -> Plan:
+    """Try every step in turn, starting from ``plan``. Return the final plan with its calibrator."""
+    search = Search(detector, candidates, plan)
     search.try_fusion()
-    uses_branch = outputs.candidates.shifts is not None and search.try_branch()
-    if not uses_branch:
-        search.outputs = replace(outputs, candidates=outputs.without_branch())
-    ranking, knots = search.try_learnt_score(before, loosen=True)
-    calibration, spread = fit_calibration(ranking, PostProcessor(test_cfg).coverage, knots)
-    return Fitted(search.test_cfg, calibration, spread, uses_branch, search.notes)
+    if getattr(plan.source, "branch", None):
+        search.try_branch()
+    return search.calibrated(coverage, old_scores, loosen=True)
+
+
+def likely_objects(plan: Plan, candidates: LabelledBoxes) -> BoxTable:
+    """Return the best detections without rescoring, as many as there are ground-truth objects."""
+    boxes = replace(plan, post=plan.post.replace(rescore=None)).finish(candidates).boxes
+    return boxes[boxes.scores.argsort(descending=True)[: len(candidates.objects.labels)]]
+
+
+def with_best_delta(plan: Plan, candidates: LabelledBoxes, notes: list[str]) -> Plan:
+    """Return the plan with the best delta for its ``UncertaintyScore``, if it has one.
+
+    mAP does not notice a delta that lowers every score, but a user's threshold does. So a delta
+    may halve the scores of at most a tenth of the likely objects.
+    """
+    if type(plan.post.rescorer) is not UncertaintyScore:
+        return plan
+
+    def with_delta(delta: float) -> Plan:
+        return replace(
+            plan, post=plan.post.replace(rescore=dict(plan.post.rescore or {}, delta=delta))
+        )
+
+    products = likely_objects(plan, candidates).require("variances").prod(dim=1)
+    deltas = [delta for delta in DELTAS[::-1] if (products > delta).sum() <= len(products) / 10]
+    # The deltas descend, so the mildest one wins a tie.
+    best = max(deltas or [1.0], key=lambda delta: with_delta(delta).finish(candidates).mean_ap())
+    notes.append(f"Chose delta = {best:g}.")
+    return with_delta(best)

@@ -10,9 +10,8 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
 
 from ...datasets.augmentation import fuse_augmentation
-from ...datasets.dataset import instances_of
-from ...datasets.labels import match_classes
-from ...engine.install import to_channels_last
+from ...datasets.labels import instances_of, match_classes
+from ...engine.layout import to_channels_last
 from ...engine.timing import median_seconds
 from .splits import Part
 

@@ -81,5 +81,5 @@ def _csv(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
 
 
 FORMATS: dict[str, Callable[[list[dict], Sequence[str], Path], list[Path]]] = dict(
-    json=lambda *_: [], coco=_coco, yolo=_yolo, csv=_csv
+    coco=_coco, yolo=_yolo, csv=_csv
 )

@@ -2,15 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, count
 from pathlib import Path
 
-import cv2
-import numpy as np
-
-from ...datasets.formats.reading import files_in
-from ...datasets.images import IMAGE_SUFFIXES
+from ...datasets.formats.reading import IMAGE_SUFFIXES, files_in
 from .results import OUTPUTS, written_files
 
 VIDEO_SUFFIXES = {
@@ -24,11 +20,6 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
-class _Everything:
-    def __contains__(self, suffix: object) -> bool:
-        return True
-
-
 def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
     """Give each image and video a stem for its picture that no other has.
 
@@ -39,7 +30,7 @@ def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
-        files = files_in(path, _Everything()) if path.is_dir() else [path]
+        files = files_in(path) if path.is_dir() else [path]
         folders = {folder for file in files for folder in file.parents if folder.name in OUTPUTS}
         # Whoever names such a folder, or a part of it, means it.
         earlier = {folder.parent for folder in folders if folder.parent.is_relative_to(path)}
@@ -73,25 +64,3 @@ def distinct_stems(files: Sequence[Path]) -> list[str]:
         name = next(name for name in names if name.casefold() not in stems)
         stems[name.casefold()] = name
     return list(stems.values())
-
-
-class Video:
-    """A video file's frames, in BGR. One that ends early raises ``ValueError`` at its end."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._capture = path, cv2.VideoCapture(str(path.resolve()))
-        self.fps = self._capture.get(cv2.CAP_PROP_FPS) or 25
-        self.expected = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        frames = 0
-        while (frame := self._capture.read()[1]) is not None:
-            frames += 1
-            yield frame
-        self._capture.release()
-        if not frames:
-            raise ValueError(f"{self.path} is not a video, or is damaged.")
-        if frames < 0.9 * self.expected - 1:  # some containers only estimate their length
-            raise ValueError(
-                f"{self.path} is damaged: it ends at frame {frames} of {self.expected}."
-            )

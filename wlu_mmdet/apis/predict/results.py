@@ -1,113 +1,153 @@
-"""``predictions.json``, and the journal that lets an interrupted run go on."""
+"""``predictions.json``, and the journal from which it is made and an interrupted run goes on."""
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core.files import require_free, write_text
+from ...core.files import replacing, require_free
 
 FORMAT_VERSION = 2
-_RESULTS, _JOURNAL = "predictions.json", ".unfinished.jsonl"
 OUTPUTS = ("pictures", "coco", "yolo", "predictions.csv")
+_RESULTS, _JOURNAL = "predictions.json", ".unfinished.jsonl"
+_IMAGES_KEY = b', "images": ['  # the last key of a journal's line
+_JSON_NAMES = dict(
+    label="labels",
+    score="scores",
+    box="bboxes",
+    edge_stds="edge_stds",
+    edge_intervals="edge_intervals",
+    size_intervals="size_intervals",
+    probability="probabilities",
+)
 
 
-def _journal(out: Path) -> list[dict]:
-    """Return the job, and then an entry for each file that is done."""
-    entries = []
-    with contextlib.suppress(OSError, ValueError):  # a kill can cut the last line short
-        for line in (out / _JOURNAL).read_bytes().splitlines():
-            entries.append(json.loads(line))
-    return entries
+def detection_records(columns: Mapping[str, Any], classes: Sequence[str]) -> list[dict]:
+    """Return one image's detections as ``predictions.json`` lists them, given their columns."""
+    values = {key: columns[name].tolist() for key, name in _JSON_NAMES.items() if name in columns}
+    values = {"class": [classes[label] for label in values["label"]], **values}
+    return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+
+
+def _outline(text: bytes) -> Any:
+    """Parse JSON without keeping the detections, which can take gigabytes."""
+    return json.loads(text, object_hook=lambda each: None if "box" in each else each)
+
+
+def _journal(out: Path) -> Iterator[tuple[dict, int]]:
+    """Yield the job, and then an entry for each file that is done, with each line's length."""
+    # A kill can cut the last line short.
+    with contextlib.suppress(OSError, ValueError), (out / _JOURNAL).open("rb") as journal:
+        yield from ((_outline(line), len(line)) for line in journal if line.endswith(b"\n"))
 
 
 def written_files(out: Path) -> set[Path]:
-    """List what earlier runs wrote into the ``OUTPUTS`` of ``out``, and none of the user's own."""
-    records, listed = [record for entry in _journal(out)[1:] for record in entry["images"]], []
+    """Return what earlier runs wrote into the ``OUTPUTS`` of ``out``, but no file of the user's."""
+    records, listed = [each for entry, _ in _journal(out) for each in entry.get("images", ())], []
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # none, or not ours
-        results = json.loads((out / _RESULTS).read_bytes())
+        results = _outline((out / _RESULTS).read_bytes())
         records, listed = records + results["images"], results.get("files", [])
-    records = [record for record in records if isinstance(record, dict) and "path" in record]
-    named = {*listed, *(record.get("picture") for record in records)}
-    # Format 1 named a picture after its image, suffix and all.
-    images = {Path(record["path"]).name for record in records if "picture" not in record}
+    named = {*listed, *(each.get("picture") for each in records if isinstance(each, dict))}
     files = [file for name in OUTPUTS for file in [out / name, *(out / name).rglob("*")]]
-    return {f for f in files if f.relative_to(out).as_posix() in named or f.stem in images}
+    return {file for file in files if file.relative_to(out).as_posix() in named}
 
 
 class Results:
-    """What is known of each input file. An entry is on disk as soon as it is added.
+    """What is known of each input file. Its records go to the disk at once, and stay only there.
 
     Args:
-        job: All that decides the results. An unfinished run of the same job is taken up.
-        outputs: Those of ``OUTPUTS`` that it writes.
+        out: The folder of the results.
+        job: All that decides the results. An unfinished run of the same job is resumed.
+        inputs: The files to do, in the order of the results.
+        outputs: Those of ``OUTPUTS`` that the job writes.
+        overwrite: Replace an earlier run's results.
     """
 
     def __init__(
-        self,
-        out: Path,
-        job: dict[str, Any],
-        inputs: list[Path],
-        outputs: list[str],
-        overwrite: bool,
+        self, out: Path, job: dict, inputs: list[Path], outputs: list[str], overwrite: bool
     ) -> None:
-        earlier = _journal(out)
-        resumes = earlier[:1] == [job] and not overwrite
-        if not resumes:
-            require_free(
-                *(out / name for name in (_RESULTS, _JOURNAL, *outputs)), overwrite=overwrite
-            )
-            stale = written_files(out)
-            folders = [(out / name).resolve() for name in outputs]
-            folders += [file.parent.resolve() for file in stale if file.parent != out]
-            parents = {folder for path in inputs for folder in path.absolute().parents}
-            if {folder.resolve() for folder in parents} & set(folders):
-                raise ValueError(
-                    f"Some inputs lie where results go, in {out}. Choose another --out."
-                )
-            for file in [*stale, out / _RESULTS]:
-                file.unlink(missing_ok=True)
         self.out, self.job, self.inputs = out, job, inputs
-        self.entries = {entry["path"]: entry for entry in earlier[1:] if resumes}
-        write_text(out / _JOURNAL, "".join(map(_line, [job, *self.entries.values()])))
+        self.entries: dict[str, dict] = {}  # by path: `stamp`, `error`, `count`, journal `offset`
+        self.length = 0  # of the journal
+        earlier = list(_journal(out))
+        if earlier and earlier[0][0] == job and not overwrite:
+            for entry, length in earlier:
+                self._index(entry, length)
+        else:
+            self._remove_earlier_run(outputs, overwrite)
+            with replacing(out / _JOURNAL) as scratch:
+                self.length = scratch.write_bytes(_encoded(job) + b"\n")
+
+    def _remove_earlier_run(self, outputs: list[str], overwrite: bool) -> None:
+        out = self.out
+        require_free(*(out / name for name in (_RESULTS, _JOURNAL, *outputs)), overwrite=overwrite)
+        stale = written_files(out)
+        folders = {(out / name).resolve() for name in outputs}
+        folders |= {file.parent.resolve() for file in stale if file.parent != out}
+        parents = {folder for path in self.inputs for folder in path.absolute().parents}
+        if {folder.resolve() for folder in parents} & folders:
+            raise ValueError(f"Some inputs lie where results go, in {out}. Choose another --out.")
+        for file in [*stale, out / _RESULTS]:
+            file.unlink(missing_ok=True)
+
+    def _index(self, entry: dict, length: int) -> None:
+        if "path" in entry:
+            count = len(entry["images"])
+            self.entries[entry["path"]] = dict(entry, images=None, count=count, offset=self.length)
+        self.length += length
 
     def pending(self) -> list[Path]:
-        """The inputs that are not done, that failed, or that have changed since."""
+        """Return the inputs that are not done, that failed, or that have changed since."""
         done = {path: entry["stamp"] for path, entry in self.entries.items() if not entry["error"]}
         return [path for path in self.inputs if done.get(str(path), ()) != _stamp(path)]
 
     def add(self, path: Path, images: list[dict], error: str | None = None) -> None:
-        entry = dict(path=str(path), stamp=_stamp(path), images=images, error=error)
-        with (self.out / _JOURNAL).open("a", encoding="ascii") as journal:
-            journal.write(_line(entry))
-        self.entries[str(path)] = entry
+        """Record a file's images, of which a video has several, and any error that it gave."""
+        entry = dict(path=str(path), stamp=_stamp(path), error=error, images=images)
+        with (self.out / _JOURNAL).open("r+b") as journal:
+            journal.seek(self.length)
+            self._index(entry, journal.write(_encoded(entry) + b"\n"))
+            journal.truncate()
 
-    def save(self, convert: Callable[[list[dict]], list[Path]]) -> dict[str, Any]:
+    def save(self, convert: Callable[[list[dict]], list[Path]] | None) -> tuple[int, list[str]]:
         """Write ``predictions.json``, with any inputs that are still to do as ``unfinished``.
 
-        If there are none, ``convert`` writes the records in another format, and lists its files.
+        Args:
+            convert: Writes the records of a finished job in another format, and lists its files.
+
+        Returns:
+            The number of images, and the message of each failure.
         """
         names = list(map(str, self.inputs))
         entries = [self.entries[name] for name in names if name in self.entries]
-        results = dict(
-            format_version=FORMAT_VERSION,
-            intervals=self.job["intervals"],
-            images=(images := [image for entry in entries for image in entry["images"]]),
-            failed=[dict(path=e["path"], error=e["error"]) for e in entries if e["error"]],
+        failed = [dict(path=each["path"], error=each["error"]) for each in entries if each["error"]]
+        summary = dict(
+            format_version=FORMAT_VERSION, intervals=self.job["intervals"], failed=failed
         )
         if unfinished := [name for name in names if name not in self.entries]:
-            results["unfinished"] = unfinished
-        elif files := convert(images):
-            results["files"] = [file.relative_to(self.out).as_posix() for file in files]
-        write_text(self.out / _RESULTS, json.dumps(results, ensure_ascii=False))
+            summary["unfinished"] = unfinished
+        elif convert:
+            records = [each for text in self._texts(entries) for each in json.loads(b"[%s]" % text)]
+            summary["files"] = [file.relative_to(self.out).as_posix() for file in convert(records)]
+        with replacing(self.out / _RESULTS) as scratch, scratch.open("wb") as file:
+            file.write(_encoded(summary)[:-1] + _IMAGES_KEY)
+            file.writelines(b", " * (i > 0) + text for i, text in enumerate(self._texts(entries)))
+            file.write(b"]}")
         if not unfinished:
             (self.out / _JOURNAL).unlink()
-        return results
+        return sum(entry["count"] for entry in entries), [each["error"] for each in failed]
+
+    def _texts(self, entries: list[dict]) -> Iterator[bytes]:
+        """Yield each entry's records as JSON text, without the brackets around them."""
+        with (self.out / _JOURNAL).open("rb") as journal:
+            for entry in (each for each in entries if each["count"]):
+                journal.seek(entry["offset"])
+                yield journal.readline().partition(_IMAGES_KEY)[2].removesuffix(b"]}\n")
 
 
-def _line(entry: dict) -> str:
-    return json.dumps(entry) + "\n"
+def _encoded(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")  # any file name
 
 
 def _stamp(path: Path) -> list[int] | None:

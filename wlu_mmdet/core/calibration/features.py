@@ -1,7 +1,7 @@
-"""What a detection, its group and its neighbours say about it. No feature of the network is read.
+"""The features of a detection: its score, geometry, fused group and neighbouring detections.
 
-A detection has six measures: its edges x1, y1, x2, y2, its width and its height. No feature
-depends on the original image's resolution.
+No feature is read from the network, and none depends on the resolution of the original image.
+A detection has six measures that get an interval: the edges x1, y1, x2, y2, the width and height.
 """
 
 from typing import NamedTuple
@@ -9,21 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..boxes import border_margins, edge_sizes, outwards
+from ..boxes import EDGES, border_margins, edge_sizes, intersection_area, outwards
 from ..table import BoxTable, ImageSizes
 
-MEASURES = ("x1", "y1", "x2", "y2", "width", "height")
-_NEIGHBOURS = 64  # an image's best detections; so time is linear in crowded ones
+MEASURES = (*EDGES, "width", "height")
+_NEIGHBOURS = 64  # a detection is compared with its image's best 64 alone, so time stays linear
 
 
 class Features(NamedTuple):
-    boxes: Tensor  # (N, F), of which the first is the score's logit
-    measures: Tensor  # (N, 6, G)
+    """The inputs of the calibrator's networks, for N detections."""
+
+    boxes: Tensor  # (N, F) of the whole box; the first is the logit of the score
+    measures: Tensor  # (N, 6, G) of each measure
     sizes: Tensor  # (N, 6) the box's size along each measure, in pixels
 
 
 def features_of(detections: BoxTable, image_sizes: ImageSizes) -> Features:
-    """Describe detections that are sorted by image, and then best first."""
+    """Return the features of detections that are sorted by image, then by descending score."""
     columns, corners = detections.columns(), detections.bboxes.float()
     scales, limits = (each.index_select(0, detections.images) for each in image_sizes[:2])
     sizes, scores = edge_sizes(corners).clamp(min=1e-3), detections.scores.clamp(1e-5, 1 - 1e-5)
@@ -58,7 +60,12 @@ def features_of(detections: BoxTable, image_sizes: ImageSizes) -> Features:
 def _neighbourhood(
     detections: BoxTable, corners: Tensor, sizes: Tensor, batch_size: int
 ) -> tuple[Tensor, Tensor]:
-    """Return (N, 15) features, and (N, 4) how far the overlapping boxes' edges lie from its own."""
+    """Compare each detection with the best detections of its image.
+
+    Returns:
+        (N, 15) maxima and sums of overlaps, weighted by the neighbours' scores, classes and ranks;
+        and (N, 4) the mean offset of each edge to the same edge of overlapping boxes of its class.
+    """
     images, index = detections.images, detections.indices()
     counts = images.new_zeros(batch_size).scatter_add(0, images, torch.ones_like(images))
     ends = counts.cumsum(0).index_select(0, images)[:, None]
@@ -67,12 +74,13 @@ def _neighbourhood(
     is_other = (rows < ends) & (rows != index[:, None])
     rows = rows.minimum(ends - 1)
 
+    # The seven rows are x1, y1, x2, y2, the area, the score and the label.
     areas, labels = sizes[:, 0] * sizes[:, 1], detections.labels.float()
     table = torch.cat([corners.T, torch.stack([areas, detections.scores.float(), labels])])
     others = table.index_select(1, rows.flatten()).view(7, -1, _NEIGHBOURS)  # (7, N, K)
     own = table[..., None]
-    shared = (others[2:4].minimum(own[2:4]) - others[:2].maximum(own[:2])).relu()
-    shared = shared[0] * shared[1] * is_other
+    shared = intersection_area(others.permute(1, 2, 0), corners[:, None]) * is_other
+    # The IoU, the share of the box that lies in the neighbour, and the reverse.
     ious, inside, holds = (
         shared / (own[4] + others[4] - shared),
         shared / own[4],
@@ -80,6 +88,7 @@ def _neighbourhood(
     )
     scores, better = others[5] * is_other, (rows < index[:, None]).float()
     same = (others[6] == own[6]).float()
+    # `above`: a better box of the same class. `of_class`: the score of any box of that class.
     above, of_class, close = same * better, same * scores, ious * ious
     largest = [
         *(ious * above, close * of_class * better, inside * of_class * better),

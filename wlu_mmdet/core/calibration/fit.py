@@ -1,4 +1,7 @@
-"""Fit a ``LearntCalibration`` to detections whose objects are known."""
+"""Fit a ``LearntCalibration``: first the probabilities and the score, then the intervals.
+
+Both stages use cross-validation over images, so that every box has a held-out prediction.
+"""
 
 from typing import NamedTuple
 
@@ -9,28 +12,42 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ..boxes import outwards
 from ..coverage import Coverage
+from ..labelled import LabelledBoxes
 from ..table import BoxTable, ImageSizes
 from .ensemble import FOLDS, Ensemble, fit_ensemble
 from .features import Features, features_of
-from .learnt import LearntCalibration, groups_of, mapped, units_of, width_inputs
+from .learnt import LearntCalibration, groups_of, interpolate, scales_of, width_inputs
 
-_QUANTILE = 0.95  # of the error on either side, which the units are fitted to
-_RANKER_PRIOR, _WIDTH_PRIOR = 60.0, 200.0
-_GROUP_PRIOR = 40  # a group of so many boxes gets half of its own offset
+_QUANTILE = 0.95  # each scale is fitted to this quantile of the residual on its side
+_RANKER_PRIOR, _WIDTH_PRIOR = 60.0, 200.0  # weight decay, in boxes' worth of evidence
+_GROUP_PRIOR = 40  # a group of n boxes gets n / (n + 40) of its own offset
 _KNOTS = 48
 
 
 class Examples(NamedTuple):
-    """Detections on images that the detector never saw, sorted by image and then best first."""
+    """N detections, sorted by image and then by descending score, with their training targets."""
 
     detections: BoxTable
     sizes: ImageSizes
     hits: Tensor  # (N, 10) whether each is a true positive, at COCO's IoU thresholds
-    counted: Tensor  # (N,) false for those on a crowd, which count neither way
-    errors: Tensor  # (N, 4) the object's edges less the detection's, for a hit at IoU 0.5
+    counted: Tensor  # (N,) false for a detection on a crowd, which is neither true nor false
+    residuals: Tensor  # (N, 4) ground-truth edges minus detected edges, for true positives
+
+    @classmethod
+    def of(cls, labelled: LabelledBoxes) -> "Examples":
+        """Match detections to their ground truth, and return them with the targets."""
+        matches, count = labelled.match(), len(labelled.boxes.scores)
+        hits, counted = np.zeros((count, len(matches.matched)), bool), np.zeros(count, bool)
+        hits[matches.detections.rows] = matches.matched.T >= 0
+        counted[matches.detections.rows] = ~matches.ignored[0]
+        true, objects = matches.pairs()
+        residuals = np.zeros((count, 4), np.float32)
+        residuals[true.rows] = objects.bboxes.clip(0, true.limits) - true.bboxes
+        targets = map(torch.from_numpy, (hits, counted, residuals))
+        return cls(labelled.boxes, labelled.sizes, *targets)
 
     def folds(self) -> Tensor:
-        """Deal the images that have a hit evenly, so that no fold has them all."""
+        """Return each detection's fold. Images are stratified by having a true positive."""
         images = self.detections.images
         has_hit = torch.zeros(len(self.sizes.scales), dtype=torch.long)
         has_hit[images[self.hits[:, 0]]] = 1
@@ -38,100 +55,104 @@ class Examples(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """The first half of a fit. ``qualities`` and ``probabilities`` are held-out predictions."""
+    """The first stage of a fit."""
 
     examples: Examples
     features: Features
     ranker: Ensemble
-    qualities: Tensor
-    probabilities: Tensor
+    qualities: Tensor  # (N,) held-out predictions of the share of IoU thresholds that a box passes
+    score_map: Tensor = torch.zeros(2, 0)  # from quality to score; empty to keep the old scores
+
+    def with_learnt_score(self, old_scores: Tensor) -> "Ranking":
+        """Return a ranking whose k-th best quality maps to the k-th best of ``old_scores``.
+
+        So about as many boxes pass any score threshold as before.
+        """
+        count = min(len(self.qualities), len(old_scores))
+        ranks = np.unique(np.geomspace(1, count, _KNOTS).astype(int))[::-1].copy() - 1
+        best = [each.sort(descending=True).values[ranks] for each in (self.qualities, old_scores)]
+        knots = torch.cat([torch.zeros(2, 1), torch.stack(best), torch.ones(2, 1)], dim=1)
+        # Equal knots would give equal scores to all boxes between them, and lose their order.
+        ramp = torch.linspace(0, 1, knots.size(1)).expand_as(knots)
+        return self._replace(score_map=torch.lerp(knots, ramp, 1e-4))
+
+    def detections(self) -> BoxTable:
+        """Return the detections, with their held-out learnt scores if there is a score map."""
+        if not self.score_map.numel():
+            return self.examples.detections
+        return self.examples.detections.replace(scores=interpolate(self.qualities, self.score_map))
 
 
 def fit_ranker(examples: Examples) -> Ranking:
-    """Learn the share of IoU thresholds at which a detection is a hit, and a hit at 0.5."""
+    """Learn each detection's quality, and its probability of being a true positive at IoU 0.5."""
     detections = examples.detections
-    chunks = [features_of(part, examples.sizes) for part in detections.by_images(64)]
+    if not examples.hits.any():
+        raise ValueError("No detection matches an object. Do the labels fit this detector?")
+    chunks = [features_of(part, examples.sizes) for part in detections.chunks()]
     features = Features(*map(torch.cat, zip(*chunks, strict=True)))
-    hits, start = examples.hits.float(), features.boxes[:, :1]
+    hits, score_logits = examples.hits.float(), features.boxes[:, :1]
     targets = torch.stack([hits.mean(dim=1), hits[:, 0]], dim=1)
 
     def losses(changes: Tensor, rows: Tensor) -> Tensor:
-        logits, wanted = changes + start[rows], targets[rows].expand_as(changes)
-        each = binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+        logits, expected = changes + score_logits[rows], targets[rows].expand_as(changes)
+        each = binary_cross_entropy_with_logits(logits, expected, reduction="none")
         return each.sum(dim=2) * examples.counted[rows]
 
     inputs = (features.boxes, detections.labels, examples.folds())
     ranker, changes = fit_ensemble(*inputs, losses, outputs=2, prior=_RANKER_PRIOR)
-    return Ranking(examples, features, ranker, *(changes + start).sigmoid().unbind(1))
+    return Ranking(examples, features, ranker, (changes + score_logits)[:, 0].sigmoid())
 
 
-def score_map(qualities: Tensor, scores: Tensor) -> Tensor:
-    """Return knots that give the k-th best quality the k-th best of ``scores``.
-
-    So about as many boxes pass any threshold as before.
-    """
-    count = min(len(qualities), len(scores))
-    ranks = np.unique(np.geomspace(1, count, _KNOTS).astype(int))[::-1] - 1
-    knots = [each.sort(descending=True).values[ranks.copy()] for each in (qualities, scores)]
-    ends = torch.zeros(2, 1), torch.ones(2, 1)
-    points = torch.cat([ends[0], torch.stack(knots), ends[1]], dim=1)
-    # Tied knots would tie the scores between them, and lose their order.
-    return torch.lerp(points, torch.linspace(0, 1, points.size(1)).expand_as(points), 1e-4)
-
-
-def fit_calibration(
-    ranking: Ranking, coverage: Coverage, knots: Tensor | None = None
-) -> tuple[LearntCalibration, float]:
-    """Fit the intervals. With ``knots`` from ``score_map``, the calibration also sets the scores.
+def fit_intervals(ranking: Ranking, coverage: Coverage) -> tuple[LearntCalibration, float]:
+    """Fit the scales of the intervals to the true positives, and keep their held-out residuals.
 
     Returns:
-        It, and the standard deviation of the coverage that other images like these would give it.
+        The calibration, and the standard error of its coverage on similar images.
     """
-    examples, matched = ranking.examples, ranking.examples.hits[:, 0]
-    detections = examples.detections
-    if knots is not None:
-        detections = detections.replace(scores=mapped(ranking.qualities, knots))
-    detections, folds = detections[matched], examples.folds()[matched]
-    features = Features(*(each[matched] for each in ranking.features))
-    growth = outwards(examples.errors[matched])
-    growth = torch.cat([growth, growth[:, :2] + growth[:, 2:]], dim=1)  # (n, 6)
+    examples, is_true = ranking.examples, ranking.examples.hits[:, 0]
+    coverage.rank(int(is_true.sum()))  # raises if they are too few
+    detections, folds = ranking.detections()[is_true], examples.folds()[is_true]
+    features = Features(*(each[is_true] for each in ranking.features))
+    growth = outwards(examples.residuals[is_true])  # positive where the object is larger
+    growth = torch.cat([growth, growth[:, :2] + growth[:, 2:]], dim=1)  # (n, 6) with the sizes
 
-    widths, logs = _fit_widths(features, detections.labels, folds, growth)
+    widths, outputs = _fit_scales(features, detections.labels, folds, growth)
     signed = torch.stack([-growth, growth], dim=2)
-    errors = (signed / units_of(logs.view(-1, 6, 2), features.sizes)).amax(dim=2)
-    errors, groups = errors.clamp(min=1e-4).log(), groups_of(detections, examples.sizes)
-    count = int(groups.max()) + 2  # the last is for a class that is not here
-    offsets = _group_offsets(errors, groups, count, coverage.level)
-    held_out = errors.clone()
+    errors = (signed / scales_of(outputs.view(-1, 6, 2), features.sizes)).amax(dim=2)
+    log_errors, groups = errors.clamp(min=1e-4).log(), groups_of(detections, examples.sizes)
+    count = int(groups.max()) + 2  # the last row serves classes that have no true positive here
+    offsets = _group_offsets(log_errors, groups, count, coverage.level)
+    held_out = log_errors.clone()
     for fold in folds.unique():
-        others = _group_offsets(errors[folds != fold], groups[folds != fold], count, coverage.level)
-        held_out[folds == fold] -= others[groups[folds == fold]].sum(dim=1)
+        rest = folds != fold
+        of_rest = _group_offsets(log_errors[rest], groups[rest], count, coverage.level)
+        held_out[~rest] -= of_rest[groups[~rest]].sum(dim=1)
 
     worst = [part.amax(dim=1, keepdim=True) for part in held_out.split([4, 2], dim=1)]
     errors = torch.cat([held_out, *worst], dim=1).exp()
     images = detections.images.unique(return_inverse=True)[1]
-    knots = torch.zeros(2, 0) if knots is None else knots
+    ordered = errors.sort(dim=0).values
     calibration = LearntCalibration(
-        ranking.ranker, widths, knots, offsets, errors.sort(dim=0).values, images.max() + 1
+        ranking.ranker, widths, ranking.score_map, offsets, ordered, images.max() + 1
     )
-    inside = errors[:, :4] <= calibration.factors(coverage)[:4]
+    inside = errors[:, :4] <= calibration.quantiles(coverage)[:4]
     shares = inside.all(dim=1).float() if coverage.joint else inside.float().mean(dim=1)
     # Boxes of one image are not independent, so their deviations add up before they are squared.
     deviations = torch.zeros(len(images)).index_add_(0, images, shares - shares.mean())
     return calibration, float(deviations.norm() / len(images))
 
 
-def _fit_widths(
+def _fit_scales(
     features: Features, labels: Tensor, folds: Tensor, growth: Tensor
 ) -> tuple[Ensemble, Tensor]:
-    """Minimise the pinball loss of each side, relative to the object's size."""
+    """Fit both scales by quantile regression. Return the network and its held-out outputs."""
     relative = (growth / features.sizes).flatten()
     signed = torch.stack([-relative, relative], dim=1)
     true_sizes = (1 + growth[:, [4, 5] * 3] / features.sizes).clamp(min=0.5).flatten()
     weights = 1 / true_sizes / (0.1 * relative.abs().mean() + 1e-6)
 
     def losses(logs: Tensor, rows: Tensor) -> Tensor:
-        over = signed[rows] - units_of(logs, torch.ones(1))
+        over = signed[rows] - scales_of(logs, torch.ones(1))
         return torch.maximum(_QUANTILE * over, (_QUANTILE - 1) * over).mean(dim=2) * weights[rows]
 
     inputs = (*width_inputs(features, labels), folds.repeat_interleave(6))
@@ -139,7 +160,7 @@ def _fit_widths(
 
 
 def _group_offsets(errors: Tensor, groups: Tensor, count: int, level: float) -> Tensor:
-    """Move each group's quantile of the (n, 6) log errors towards that of all. Small ones less."""
+    """Return (count, 6) offsets that move each group's quantile towards the quantile of all."""
     offsets = torch.zeros(count, errors.size(1))
     for family in groups.T.repeat(2, 1) if len(errors) else ():  # twice, as the families overlap
         pooled = (errors - offsets[groups].sum(dim=1)).quantile(level, dim=0)

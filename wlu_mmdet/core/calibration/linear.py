@@ -1,4 +1,4 @@
-"""The intervals that format 1 stored. Nothing fits these now, but they give what they gave."""
+"""The interval model of stored format 1. It is no longer fitted, but gives what it gave."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..boxes import border_margins, edge_sizes, outwards
-from ..coverage import Coverage, relative_widths
+from ..coverage import Coverage
 from ..table import BoxTable, ImageSizes
 
 
@@ -19,7 +19,8 @@ def edge_features(detections: BoxTable, image_sizes: ImageSizes) -> tuple[Tensor
     distance from the image's border; and its predicted shift outwards. One that the model or the
     suppression does not give is constant. None depends on the original image's resolution.
     """
-    columns, boxes = detections.columns(), detections.bboxes
+    columns: Any = detections.columns()
+    boxes = detections.bboxes
     scales, limits = (each.index_select(0, detections.images) for each in image_sizes[:2])
     sizes = edge_sizes(boxes)
     zeros = torch.zeros_like(sizes)
@@ -35,20 +36,22 @@ def edge_features(detections: BoxTable, image_sizes: ImageSizes) -> tuple[Tensor
 
 @dataclass
 class LinearCalibration:
-    """An interval reaches inwards and outwards from its edge, by a unit times a conformal factor.
+    """interval = edge ± scale * conformal quantile, with an inward and an outward scale.
 
-    The two units are the box's size times a log-linear function of the edge's features.
+    Each scale is the box's size times a log-linear function of the edge's features.
     """
 
-    coefficients: Tensor  # (8, 2) for inwards and outwards
-    errors: Tensor  # (n, 5) in units, each column sorted: of the four edges, and of the worst
+    coefficients: Tensor  # (8, 2) for the inward and the outward scale
+    errors: Tensor  # (n, 5) sorted residuals over their scales: of each edge, and of the worst
+    rescores = False
 
-    def factors(self, coverage: Coverage) -> Tensor:
+    def quantiles(self, coverage: Coverage) -> Tensor:
+        """Return the (4,) conformal quantiles of the edges."""
         row = self.errors[coverage.rank(len(self.errors))]
         return row[4:].expand(4) if coverage.joint else row[:4]
 
-    def units(self, detections: BoxTable, image_sizes: ImageSizes) -> Tensor:
-        """Return (N, 4, 2) signed units in pixels: towards each edge's low and its high."""
+    def scales(self, detections: BoxTable, image_sizes: ImageSizes) -> Tensor:
+        """Return the (N, 4, 2) signed scales in pixels, towards each edge's low and high end."""
         features, sizes = edge_features(detections, image_sizes)
         coefficients = self.coefficients.to(features.device)
         # A product of broadcast terms, which autocast leaves in float32.
@@ -59,12 +62,10 @@ class LinearCalibration:
     def annotate(self, detections: BoxTable, sizes: ImageSizes, coverage: Coverage) -> BoxTable:
         """Add ``edge_intervals``. They end at the image's border, as labels do."""
         boxes, limits = detections.bboxes, sizes.limits.index_select(0, detections.images)
-        factors = self.factors(coverage).to(boxes.device).unsqueeze(1)
-        ends = boxes[..., None] + self.units(detections, sizes) * factors
+        quantiles = self.quantiles(coverage).to(boxes.device).unsqueeze(1)
+        ends = boxes[..., None] + self.scales(detections, sizes) * quantiles
         return detections.replace(edge_intervals=ends.relu().minimum(limits[..., None]))
 
-    def describe(self, coverage: Coverage) -> dict[str, Any]:
-        return relative_widths(coverage, len(self.errors), self.factors)
-
     def tensors(self) -> dict[str, Tensor]:
+        """Return what a file stores, by name."""
         return vars(self)

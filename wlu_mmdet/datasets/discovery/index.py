@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath, PurePosixPath
 
-from ..images import IMAGE_SUFFIXES
+from ..formats.reading import IMAGE_SUFFIXES
 from ..labels import LabelError
 from .listing import is_below, some
 from .words import is_role, split_of

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ..formats.reading import files_in
-from ..images import IMAGE_SUFFIXES
+from ..formats.reading import IMAGE_SUFFIXES, files_in
 from .words import is_role, is_split
 
 # Files that are plainly neither images nor labels, and need no word when they are not read.

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from ..formats import voc
-from ..formats.reading import files_in
-from ..images import IMAGE_SUFFIXES
+from ..formats.reading import IMAGE_SUFFIXES, files_in
 from ..labels import LabelError, Labels
 from .index import Index, key_of, written_path
 from .listing import Listing, absolute, root_of

@@ -22,7 +22,8 @@ def keys_in(file: Path) -> set[str]:
     return {key for key in (*_SECTIONS, "bbox") if f'"{key}"' in text}
 
 
-def read(file: Path) -> Labels:
+def read(file: Path, needs_categories: bool = True) -> Labels:
+    """Return a COCO file's labels. Raise ``LabelError`` for a record that is broken."""
     data = read_bytes(file)
     try:
         content = json.loads(data)
@@ -39,7 +40,8 @@ def read(file: Path) -> Labels:
     for section in _SECTIONS:
         records = content.get(section) if isinstance(content, dict) else None
         hint = _near_miss(section, content)
-        if section == "annotations" and section not in content and not hint:
+        is_optional = section == "annotations" or (section == "categories" and not needs_categories)
+        if is_optional and isinstance(content, dict) and section not in content and not hint:
             continue
         if not isinstance(records, list):
             cause = hint or ", so it is not COCO labels."
@@ -49,7 +51,9 @@ def read(file: Path) -> Labels:
             try:
                 if section == "annotations":
                     used[_add_box(record, images, names, labels, where)] += 1
-                elif (key := _key(record["id"])) in (names if section == "categories" else images):
+                elif (key := id_key(record["id"])) in (
+                    names if section == "categories" else images
+                ):
                     raise ValueError(f"its id {record['id']!r} is repeated.")
                 elif section == "categories":
                     names[key] = _name(record)
@@ -65,9 +69,11 @@ def read(file: Path) -> Labels:
 
     # Of categories with one name, such as Roboflow's unused first one, the most used gives the id.
     labels.category_ids = dict.fromkeys(names.values())
-    for record in sorted(content["categories"], key=lambda record: used[_key(record["id"])]):
+    for record in sorted(
+        content.get("categories", ()), key=lambda record: used[id_key(record["id"])]
+    ):
         labels.category_ids[_name(record)] = record["id"]
-    labels.images = list(images.values())
+    labels.images, labels.names_by_id = list(images.values()), names
     return labels
 
 
@@ -80,8 +86,8 @@ def _near_miss(key: str, record: Any) -> str:
     return f", but has {others[close[0]]!r}. Rename that to {key!r}." if close else ""
 
 
-def _key(value: Any) -> str:
-    """Make 7, 7.0 and "7" one id."""
+def id_key(value: Any) -> str:
+    """Return an id as text, in which 7, 7.0 and "7" are the same."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
@@ -107,7 +113,7 @@ def _add_box(
     where: str,
 ) -> str:
     """Give an annotation's box to its image, and return the key of its category."""
-    image, category = images.get(_key(record["image_id"])), _key(record["category_id"])
+    image, category = images.get(id_key(record["image_id"])), id_key(record["category_id"])
     if image is None or category not in names:
         key = "image_id" if image is None else "category_id"
         raise ValueError(f"nothing defines its {key}, {record[key]!r}.")

@@ -6,6 +6,11 @@ from pathlib import Path
 
 from ..labels import LabelError
 
+# Whether a format decodes depends on OpenCV's build. One that does not is reported, not skipped.
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".jxl", ".png", ".bmp", ".gif", ".webp"),
+    *(".avif", ".heic", ".heif", ".tif", ".tiff", ".exr", ".hdr", ".pbm", ".pgm", ".ppm", ".pnm"),
+}
 MAX_BYTES = 2 * 10**9  # of one file: four times COCO's train2017, and about 12 GB once parsed
 
 

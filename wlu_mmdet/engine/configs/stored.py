@@ -12,8 +12,7 @@ from mmdet.registry import MODELS, TASK_UTILS
 from mmengine.config import Config
 
 from ...datasets.pipelines import (
-    inference_loader,
-    innermost,
+    inference_pipeline,
     leaves,
     loading_options,
     resizing_steps,
@@ -46,18 +45,20 @@ def stored_config(checkpoint: dict) -> Config:
         raise ValueError(
             f"The checkpoint's own config cannot be used ({error}). Give one with --config."
         ) from None
-    to_float32 = any(step.get("to_float32") for step in innermost(inference_loader(cfg)).pipeline)
+    to_float32 = any(step.get("to_float32") for step in inference_pipeline(cfg))
     steps.insert(0, dict(loading_options(cfg), type="LoadImageFromFile", to_float32=to_float32))
     return Config(dict(model=cfg.model, test_dataloader=dict(dataset=dict(pipeline=steps))))
 
 
-def stored_datasets(checkpoint: dict, *keys: str) -> list[dict]:
+def stored_datasets(meta: dict, *keys: str) -> list[dict]:
     """Return the local, plain datasets under the first of ``keys`` in a checkpoint's config.
 
-    A key holds a dataloader, or a list of datasets.
+    Args:
+        meta: The checkpoint's ``meta``.
+        keys: Each names a dataloader, or a list of datasets.
     """
     try:
-        values = Config(parse_config(checkpoint["meta"]["cfg"], keys))
+        values = Config(parse_config(meta["cfg"], keys))
     except (KeyError, ValueError):
         return []
     found: Any = next(filter(None, map(values.get, keys)), [])

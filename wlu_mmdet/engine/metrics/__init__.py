@@ -1,6 +1,1 @@
-"""Measure detections against labels, in NumPy."""
-
-from .coco import WLUCocoMetric
-from .uncertainty import UncertaintyMetric
-
-__all__ = ["UncertaintyMetric", "WLUCocoMetric"]
+"""The evaluators that a config can name."""

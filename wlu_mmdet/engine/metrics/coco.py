@@ -13,11 +13,12 @@ from mmengine.fileio import dump, load
 from mmengine.logging import print_log
 from tabulate import tabulate
 
-from ...core.matching import Columns, detection_limit, match, objects_table, stacked
+from ...core.labelled import objects_table, stacked
+from ...core.matching import detection_limit, match
 from ...core.precision import class_precisions
-from ...datasets.dataset import instances_of
+from ...core.table import BoxTable
 from ...datasets.inspection import turned
-from ...datasets.labels import Box, Labels, match_classes
+from ...datasets.labels import Box, Labels, instances_of, match_classes
 from .ground_truth import labels_of_samples, load_ground_truth
 
 # Each figure's range of areas, and its one IoU threshold, if it is not the mean of all.
@@ -99,7 +100,7 @@ class WLUCocoMetric(CocoMetric):
         # `save_best="auto"` follows the first key, which must not be one class's.
         return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("_precision")))
 
-    def _usual_metrics(self, predictions: list[dict], objects: Columns) -> dict[str, float]:
+    def _usual_metrics(self, predictions: list[dict], objects: BoxTable) -> dict[str, float]:
         """Give pycocotools' six APs, and each class's, in a fraction of its time.
 
         A recall among the ``metric_items`` gets its place in the order, and NaN.

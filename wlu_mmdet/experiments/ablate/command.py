@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,21 @@ import torch
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.device import get_device
-from mmengine.structures import InstanceData
 from PIL import Image
 
-from ...apis.loading import load_detector, plugin_config
-from ...core.calibration.fit import fit_calibration, fit_ranker
+from ...apis.loading import load
+from ...core.calibration.calibrator import Calibrator
+from ...core.calibration.fit import Examples, fit_ranker
+from ...core.coverage import Coverage
 from ...core.files import digest, require_free, write_text
+from ...core.quality import interval_quality
 from ...datasets.images import read_image
-from ...engine.configs.files import copy_config
 from ...engine.data import labelled_images
-from ...engine.running import run_model
+from ...engine.running import earliest_source, first_batches, network_for, run_on_dataset
 from ...engine.timing import hardware
+from ...models.plan import Plan
+from ...models.upgrades import baseline_plan
 from ...postprocess import PostProcessor
-from ...postprocess.pipeline import fusing, with_keys
 from ...report.ablation import html_page, markdown
 from ...report.drawing import draw_detections
 from . import measure
@@ -39,6 +42,7 @@ def ablate(
     seeds: Sequence[int] = (0, 1, 2),
     overwrite: bool = False,
     rivals: bool = True,
+    engine: str = "auto",
 ) -> dict[str, Any]:
     """Write ``results.json``, ``results.md`` and ``report.html`` into ``out``; return the first.
 
@@ -58,10 +62,10 @@ def ablate(
     require_free(stored, out / "results.md", out / "report.html", overwrite=overwrite or resumes)
     out.mkdir(parents=True, exist_ok=True)
     if checkpoint:
-        variants = _post_processing_variants(cfg, checkpoint, images)
+        variants = _post_processing_variants(cfg, checkpoint, images, engine)
         references, shown = [variants[0].name], variants[-1]
     else:
-        variants = _trained_variants(cfg, out / "models", sorted(set(seeds)), rivals)
+        variants = _trained_variants(cfg, out / "models", sorted(set(seeds)), rivals, engine)
         references = [BASELINE, TUNED_BASELINE, PAPER]
         shown = next(variant for variant in variants if variant.name == PAPER)
 
@@ -82,13 +86,20 @@ def ablate(
         hardware=hardware(torch.device(get_device())),
         fixed_score=FIXED_SCORE,
         rows=[
-            dict(name=v.name, test_cfg=v.test_cfg, **v.notes, **a, **f, **c)
+            dict(
+                name=v.name,
+                test_cfg=v.plan.post.changes_from(PostProcessor()),
+                **v.notes,
+                **a,
+                **f,
+                **c,
+            )
             for v, a, f, c in columns
         ],
         shown=shown.name,
         uncertainty=measure.uncertainty(shown),
         delta_sweep=measure.delta_sweep(shown)
-        if shown.trials[0].test.candidates.variances is not None
+        if shown.trials[0].test.boxes.variances is not None
         else [],
     )
     results = json.loads(json.dumps(results), parse_constant=lambda _: None)  # JSON has no NaN
@@ -99,70 +110,73 @@ def ablate(
 
 
 def _trained_variants(
-    cfg: Config, folder: Path, seeds: Sequence[int], rivals: bool
+    cfg: Config, folder: Path, seeds: Sequence[int], rivals: bool, engine: str
 ) -> list[Variant]:
     if cfg.model.get("bbox_head", {}).get("type") not in ("YOLOV3Head", "GaussianYOLOV3Head"):
         raise ValueError("Only a YOLOv3 config can be trained here. For others, give a checkpoint.")
-    trials, variants = Trials(cfg, folder), []
+    trials, variants = Trials(cfg, folder, engine), []
     for row in (row for row in TRAINED_ROWS if rivals or not row.rival):
         tried = trials.tune_weight(row.head) if row.tuned else {}
         weight = max(tried, key=tried.__getitem__, default=row.head["loss_wh"]["loss_weight"])
         notes = dict(weight=weight, tuning_mAP_by_weight={w: 100 * ap for w, ap in tried.items()})
         models = [trials.get(row.head, weight, seed) for seed in seeds]
-        variants.append(Variant(row.name, models, row.test_cfg(cfg.model.test_cfg), notes))
+        plan = Plan.of(models[0].model(), row.post(PostProcessor.parse(cfg.model.test_cfg)))
+        variants.append(Variant(row.name, models, plan, notes))
     return variants
 
 
-def _post_processing_variants(cfg: Config, checkpoint: Path, images: BaseDataset) -> list[Variant]:
-    cfg = plugin_config(cfg)
-    outputs = run_model(load_detector(cfg, checkpoint), cfg, images, "Test data")
-    trial, own = Trial(copy_config(cfg), checkpoint, None, outputs), cfg.model.test_cfg
-    rows = [Variant(row.name, [trial], row.test_cfg(own)) for row in POST_PROCESSING_ROWS]
-    rows.append(Variant("As configured", [trial], own.to_dict()))
-    if "nms" in outputs.skip:  # we see only this detector's final boxes
-        return rows[-1:]
-    columns = outputs.candidates.columns().keys()
-    return [row for row in rows if PostProcessor(row.test_cfg).needs <= columns]
+def _post_processing_variants(
+    cfg: Config, checkpoint: Path, images: BaseDataset, engine: str
+) -> list[Variant]:
+    model = load(checkpoint, cfg)
+    network, plan = network_for(model, engine, images, len(images)), model.wlu_plan()
+    if not plan.calibrator:
+        source = earliest_source(model, plan, first_batches(network, images))
+        plan = Plan.of(model, plan.post, source)
+    trial = Trial(
+        model.cfg, checkpoint, None, run_on_dataset(network, images, "Test data", plan=plan)
+    )
+    rows = () if "nms" in plan.source.skip else POST_PROCESSING_ROWS  # final boxes cannot be fused
+    posts = {row.name: row.post(baseline_plan(model).post) for row in rows}
+    posts = {
+        name: post
+        for name, post in posts.items()
+        if post.needs <= trial.test.boxes.columns().keys()
+    }
+    variants = [
+        Variant(name, [trial], Plan.of(model, post, plan.source)) for name, post in posts.items()
+    ]
+    return [*variants, Variant("As configured", [trial], plan)]
 
 
 def _interval_quality(variant: Variant) -> dict[str, Any] | None:
-    """Check a checkpoint's own intervals, or ones from the first model's tuning split."""
-    trial = variant.trials[0]
-    calibration: Any
-    if trial.tuning is None:
-        calibration = trial.model().wlu_plan().steps.calibration
-    else:
-        try:
-            ranking = fit_ranker(trial.tuning.examples(variant.test_cfg))
-            calibration, _ = fit_calibration(ranking, PostProcessor(variant.test_cfg).coverage)
-        except ValueError:  # too few images or boxes
-            return None
-    quality = calibration and trial.test.interval_quality(variant.test_cfg, calibration)
-    return quality if quality and quality["methods"] else None
+    """Measure a checkpoint's own intervals, or ones that are fitted on the first tuning split."""
+    plan, trial = variant.plan, variant.trials[0]
+    if trial.tuning is not None:
+        examples = Examples.of(plan.finish(trial.tuning))
+        if examples.hits[:, 0].sum() >= Coverage().boxes_needed:
+            plan = replace(plan, calibrator=Calibrator().fit_ranking(fit_ranker(examples)))
+    if not plan.calibrator:
+        return None
+    quality = interval_quality(plan.finish(trial.test).match([0.5]), plan.calibrator.describe())
+    return quality if quality["methods"] else None
 
 
 def _example(variant: Variant, images: BaseDataset) -> dict[str, Image.Image]:
     """Draw one image's confident boxes before suppression, after NMS and after M-NMS."""
-    outputs = variant.trials[0].test
-    counts = np.bincount(outputs.objects["images"], minlength=len(outputs))
+    candidates, post = variant.trials[0].test, variant.plan.post
+    counts = np.bincount(candidates.objects.images, minlength=len(candidates))
     row = int(np.abs(counts - 4).argmin())  # few enough objects to see each box
     image = Image.fromarray(
         read_image(images.get_data_info(row)["img_path"])[..., ::-1].astype("uint8")
     )
-    threshold = fusing(variant.test_cfg, "nms")
-    pictures = {}
-    for title, nms in (
-        ("Candidates", None),
-        ("NMS", threshold),
-        ("M-NMS", dict(threshold, type="MNMS")),
-    ):
-        detections = outputs.detect(with_keys(variant.test_cfg, nms=nms, max_per_img=-1))
-        shown = (detections["images"] == row) & (
-            detections["scores"] >= (FIXED_SCORE if nms else 0.05)
+    one, pictures = candidates.subset([row]), {}
+    for title, kind in {"Candidates": None, "NMS": "nms", "M-NMS": "MNMS"}.items():
+        boxes = post.with_nms(kind or "nms").replace(max_per_img=-1)(
+            one.boxes, one.sizes, bool(kind)
         )
-        fields = ("bboxes", "labels", "scores") if nms else ("bboxes", "labels")
-        boxes = InstanceData(**{name: torch.from_numpy(detections[name][shown]) for name in fields})
-        pictures[title] = draw_detections(
-            image, boxes, images.metainfo["classes"], 640 / max(image.size)
-        )
+        boxes = boxes[boxes.scores >= (FIXED_SCORE if kind else 0.05)]
+        boxes = boxes if kind else boxes.replace(scores=None)  # so that they get no captions
+        classes, zoom = images.metainfo["classes"], 640 / max(image.size)
+        pictures[title] = draw_detections(image, boxes.replace(edge_stds=None), classes, zoom)
     return pictures

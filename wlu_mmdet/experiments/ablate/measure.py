@@ -1,7 +1,7 @@
 """The numbers of an ablation, as plain data. Accuracies are in points, out of 100."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ from ...core.errors import (
     rank_correlations,
     uncertainty_and_error,
 )
-from ...core.matching import match
+from ...core.labelled import LabelledBoxes
 from ...core.precision import average_precision, resamples, with_interval
 from ...engine.metrics.uncertainty import IOUS
-from ...engine.running import Outputs
 from ...engine.timing import milliseconds_per_image
+from ...models.plan import Plan
+from ...models.sources import Batch
 from ...postprocess.rescore import DELTAS
 from .trials import Trial
 
@@ -33,8 +34,13 @@ class Variant:
 
     name: str
     trials: Sequence[Trial]
-    test_cfg: dict[str, Any]
+    plan: Plan
     notes: dict[str, Any] = field(default_factory=dict)
+
+    def detections(self, seed: int = 0, **keys: Any) -> LabelledBoxes:
+        """Return a model's detections on the test images, with any changes to ``test_cfg``."""
+        plan = replace(self.plan, post=self.plan.post.replace(**keys))
+        return plan.finish(self.trials[seed].test)
 
 
 def accuracy(variants: Sequence[Variant], references: Sequence[str]) -> list[dict[str, Any]]:
@@ -43,8 +49,8 @@ def accuracy(variants: Sequence[Variant], references: Sequence[str]) -> list[dic
     aps = {  # (seeds, resamples, thresholds)
         variant.name: np.stack(
             [
-                100 * average_precision(t.test.match(variant.test_cfg), weights)
-                for t in variant.trials
+                100 * average_precision(variant.detections(seed).match(), weights)
+                for seed in range(len(variant.trials))
             ]
         )
         for variant in tqdm(variants, "Bootstrap", leave=False)
@@ -73,7 +79,7 @@ def false_positives(variants: Sequence[Variant]) -> list[dict[str, Any]]:
     """
     by_seed = []
     for seed in range(len(variants[0].trials)):
-        rows = [v.trials[seed].test.match(v.test_cfg, IOUS) for v in variants]
+        rows = [variant.detections(seed).match(IOUS) for variant in variants]
         reachable = np.min([positives_at_score(row, 0)[0] for row in rows], axis=0)
         wanted = np.minimum(positives_at_score(rows[0], FIXED_SCORE)[0], reachable)
         by_seed.append(
@@ -96,20 +102,19 @@ def costs(variants: Sequence[Variant], images: BaseDataset) -> list[dict[str, An
     rows, models = [], []
     for variant in variants:
         model: Any = variant.trials[0].model()
-        model.cfg.model.test_cfg = variant.test_cfg
-        model.adopt_calibration(None, model.cfg)  # no row pays for intervals
+        plan = variant.plan
         with FlopCounterMode(display=False) as counter:
-            model.test_step(pseudo_collate([images[0]]))
+            plan.predict(model, Batch.of(**model.data_preprocessor(pseudo_collate([images[0]]))))
         parameters = sum(parameter.numel() for parameter in model.parameters())
         rows.append(dict(parameters=parameters, flops=counter.get_total_flops()))
-        models.append(model)
+        models.append((model, plan))
     times = milliseconds_per_image(models, images)
     return [dict(row, ms=ms) for row, ms in zip(rows, times, strict=True)]
 
 
 def uncertainty(variant: Variant) -> dict[str, Any]:
     """Relate the first seed's uncertainty to its errors, in ten equally full bins of error."""
-    matches = variant.trials[0].test.match(variant.test_cfg, [0.5])
+    matches = variant.detections().match([0.5])
     correlations, curves = rank_correlations(matches), {}
     for name, (stds, errors) in uncertainty_and_error(matches).items():
         bins = [rows for rows in np.array_split(errors.argsort(), 10) if len(rows)]
@@ -124,16 +129,15 @@ def uncertainty(variant: Variant) -> dict[str, Any]:
 def delta_sweep(variant: Variant) -> list[dict[str, float]]:
     """Give mAP, AP75 and APm at each delta, as means over seeds."""
 
-    def scores(outputs: Outputs, test_cfg: Mapping[str, Any]) -> list[float]:
-        detections = outputs.detect(test_cfg)
-        ap, medium = (
-            average_precision(match(detections, outputs.objects, area=a)) for a in ("all", "medium")
-        )
+    def scores(detections: LabelledBoxes) -> list[float]:
+        ap, medium = (average_precision(detections.match(area=area)) for area in ("all", "medium"))
         return [ap.mean(), ap[5], medium.mean()]
 
     sweep = []
     for delta in tqdm(DELTAS, "Delta", leave=False):
-        test_cfg = {**variant.test_cfg, "rescore": dict(type="UncertaintyScore", delta=delta)}
-        means = 100 * np.mean([scores(trial.test, test_cfg) for trial in variant.trials], axis=0)
+        rescore, seeds = dict(type="UncertaintyScore", delta=delta), range(len(variant.trials))
+        means = 100 * np.mean(
+            [scores(variant.detections(s, rescore=rescore)) for s in seeds], axis=0
+        )
         sweep.append(dict(delta=delta, mAP=means[0], AP75=means[1], APm=means[2]))
     return sweep

@@ -7,7 +7,7 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 
 from ...core.paths import config
-from ...postprocess.pipeline import fusing, with_keys
+from ...postprocess.pipeline import PostProcessor
 
 BASELINE, TUNED_BASELINE, PAPER = "YOLOv3", "YOLOv3, tuned weight", "YOLO-wLU"
 
@@ -29,12 +29,14 @@ class Row:
         keys = ("type", "loss_xy", "loss_wh", "weigh_by_size", "scale_gradient")
         return {key: value for key, value in self._model.bbox_head.to_dict().items() if key in keys}
 
-    def test_cfg(self, own: ConfigDict) -> dict[str, Any]:
-        """Put the method's rescoring and suppression among a config's own thresholds."""
+    def post(self, own: PostProcessor) -> PostProcessor:
+        """Return the method's rescoring and suppression, with the thresholds of ``own``."""
         method = self._model.test_cfg.to_dict()
-        rescore = method.get("rescore")
-        nms = {**method["nms"], "iou_threshold": fusing(own).get("iou_threshold", 0.45)}
-        return with_keys(own.to_dict(), rescore=rescore, nms=nms, correct_edges=False)
+        nms = {
+            **method["nms"],
+            "iou_threshold": (own.nms or dict(iou_threshold=0.7)).get("iou_threshold", 0.45),
+        }
+        return own.replace(rescore=method.get("rescore"), nms=nms, correct_edges=False)
 
 
 TRAINED_ROWS = (

@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.config import Config
 
-from ...apis.loading import load_detector, plugin_config
+from ...apis.loading import load
 from ...core.files import replacing
+from ...core.labelled import LabelledBoxes
 from ...datasets.pipelines import innermost
 from ...engine.checkpoints import latest_checkpoint
 from ...engine.configs.files import copy_config
-from ...engine.data import labelled_images, split_off
+from ...engine.data import labelled_images
 from ...engine.progress import train
-from ...engine.running import Outputs, run_model
+from ...engine.running import network_for, run_on_dataset
 from ...engine.safe_loading import load_file
 from ...models import WLUDetector
 from ...postprocess import BoxTable, ImageSizes
+from ...postprocess.pipeline import PostProcessor
 
 TUNING_SHARE = 0.15
 _WEIGHT_STEP, _MAX_STEPS = 4, 3
@@ -36,21 +39,25 @@ class Trial:
 
     cfg: Config
     checkpoint: Path
-    tuning: Outputs | None
-    test: Outputs
+    tuning: LabelledBoxes | None  # candidates, as are the next
+    test: LabelledBoxes
 
     def model(self) -> WLUDetector:
-        return load_detector(plugin_config(self.cfg), self.checkpoint)
+        """Load the trained model."""
+        return load(self.checkpoint, self.cfg)
 
 
 class Trials:
     """The models of one config, in folders named after all that their training depends on."""
 
-    def __init__(self, cfg: Config, folder: Path) -> None:
-        self.cfg, self.folder = copy_config(cfg), folder
+    def __init__(self, cfg: Config, folder: Path, engine: str = "auto") -> None:
+        self.cfg, self.folder, self.engine = copy_config(cfg), folder, engine
         self.train_images = labelled_images(cfg, "train")
         self.test_images = labelled_images(cfg, "test")
-        self.tuning_rows, fit_rows = split_off(len(self.train_images), TUNING_SHARE)
+        if (count := len(self.train_images)) < 2:
+            raise ValueError("One training image is too few to cut a tuning split from.")
+        rows, cut = np.random.default_rng(0).permutation(count), max(round(TUNING_SHARE * count), 1)
+        self.tuning_rows, fit_rows = sorted(rows[:cut].tolist()), sorted(rows[cut:].tolist())
 
         # `indices` counts in the whole file, so our rows go through the config's own selection.
         dataset = innermost(self.cfg.train_dataloader)
@@ -83,29 +90,31 @@ class Trials:
         if not checkpoint.exists():
             _train(cfg, checkpoint, name)
         if not stored.exists():
-            model = load_detector(cfg, checkpoint)
-            tuning = run_model(model, cfg, self.train_images, "Tuning split", self.tuning_rows)
-            test = run_model(model, cfg, self.test_images, "Test data")
+            images = len(self.tuning_rows) + len(self.test_images)
+            network = network_for(load(checkpoint, cfg), self.engine, self.test_images, images)
+            runs = [
+                run_on_dataset(network, self.train_images, "Tuning split", self.tuning_rows),
+                run_on_dataset(network, self.test_images, "Test data"),
+            ]
             with replacing(stored) as scratch:
-                torch.save(
-                    [(o.candidates.columns(), tuple(o.sizes), o.objects) for o in (tuning, test)],
-                    scratch,
-                )
+                tables = [(r.boxes.columns(), tuple(r.sizes), r.objects.columns()) for r in runs]
+                torch.save(tables, scratch)
         tuning, test = (
-            Outputs(BoxTable(**columns), ImageSizes(*sizes), objects)
-            for columns, sizes, objects in load_file(stored)
+            LabelledBoxes(BoxTable(**boxes), ImageSizes(*sizes), BoxTable(scores=None, **objects))
+            for boxes, sizes, objects in load_file(stored)
         )
         return Trial(cfg, checkpoint, tuning, test)
 
     def tune_weight(self, head: Mapping[str, Any]) -> dict[float, float]:
         """Climb from the loss's own weight, and return the tuning split's mAP at each one tried."""
         tried: dict[float, float] = {}
+        post = PostProcessor.parse(self.cfg.model.test_cfg)
 
         def score(weight: float) -> float:
             if weight not in tried:
                 tuning = self.get(head, weight, seed=0).tuning
                 assert tuning is not None
-                tried[weight] = tuning.mean_ap(self.cfg.model.test_cfg)
+                tried[weight] = tuning.with_boxes(post(tuning.boxes, tuning.sizes)).mean_ap()
             return tried[weight]
 
         weight = head["loss_wh"]["loss_weight"]

@@ -45,7 +45,7 @@ def benchmark(
             training=training.comparisons(where),
             postprocessing=postprocessing.comparisons(model, prepared) if decoded else (),
             model=whole_models.against_stock(cfg, checkpoint, where, images),
-            onnx=whole_models.in_onnx_runtime(predictor, images) if decoded else (),
+            onnx=whole_models.in_onnx_runtime(checkpoint, predictor, images) if decoded else (),
         ),
         growth=run(
             growth=chain(

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,11 @@ from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 
 from ...models import WLUDetector
-from ...postprocess import MNMS, BoxTable, ImageSizes, PostProcessor
-from ...postprocess.pipeline import fusing, with_keys
+from ...models.upgrades import baseline_plan
+from ...postprocess import BoxTable, ImageSizes, PostProcessor
+from ...postprocess.instances import to_instances
+from ...postprocess.keys import with_keys
+from ...postprocess.suppress import MNMS
 from .comparison import Comparison
 
 
@@ -31,22 +35,20 @@ class RealOutputs:
         # The stock head would change channels-last maps in place.
         self.plain = [[level.contiguous() for level in maps] for maps in self.outputs]
 
-        self.nms = fusing(model.test_cfg, "nms")
+        plan = model.wlu_plan()
+        self.nms: Any = baseline_plan(model).post.with_nms("nms").nms
         self.stock_cfg = ConfigDict(with_keys(model.test_cfg, nms=self.nms))
-        self.source: Any = model.wlu_plan().source
-        own = model.wlu_plan().steps
-        test_cfg = (
-            model.test_cfg if own.fuses else with_keys(model.test_cfg, nms=fusing(model.test_cfg))
-        )
-        self.postprocess = PostProcessor(test_cfg, own.calibration, self.source.skip)
+        self.plan = plan if plan.post.fuses else replace(plan, post=plan.post.with_nms("MNMS"))
 
-    def _candidates(self, steps: PostProcessor) -> tuple[BoxTable, ImageSizes]:
+    def _candidates(self, post: PostProcessor) -> tuple[BoxTable, ImageSizes]:
         sizes = ImageSizes.of(self.metas, True, self.device)
-        return self.source.decode(self.model, self.features, self.outputs, sizes, steps), sizes
+        return self.plan.source.decode(self.features, self.outputs, sizes, post), sizes
 
     @torch.inference_mode()
     def ours(self) -> list[InstanceData]:
-        return self.postprocess(*self._candidates(self.postprocess)).to_instances(len(self.metas))
+        candidates, sizes = self._candidates(self.plan.post)
+        detections = self.plan.annotate(self.plan.post(candidates, sizes), sizes)
+        return to_instances(detections, len(self.metas))
 
     @torch.inference_mode()
     def stock(self) -> list[InstanceData]:
@@ -61,9 +63,9 @@ class RealOutputs:
     @torch.no_grad()
     def best_candidates(self, count: int) -> InstanceData:
         """Return the best candidates with no threshold, laid out again beside them if too few."""
-        steps = PostProcessor(dict(nms_pre=count))
-        candidates, sizes = self._candidates(steps)
-        (best,) = steps(candidates, sizes).to_instances(1)
+        post = PostProcessor(nms_pre=count)
+        candidates, sizes = self._candidates(post)
+        (best,) = to_instances(post(candidates, sizes), 1)
         index = torch.arange(count, device=self.device)
         best, copies = best[index % len(best)], index[:, None] // len(best)
         boxes = best.bboxes + copies * sizes.limits * best.bboxes.new_tensor([1, 0, 1, 0])
@@ -72,9 +74,9 @@ class RealOutputs:
 
 def comparisons(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]:
     batch, singles = RealOutputs(model, prepared), [RealOutputs(model, [each]) for each in prepared]
-    steps = "Decode" + " + variance branch" * bool(model.variance_branch)
-    steps += " + score" * bool(batch.postprocess.rescore)
-    steps += " + M-NMS" + " + intervals" * bool(batch.postprocess.calibration)
+    steps = "Decode" + " + variance branch" * bool(batch.plan.source.branch)
+    steps += " + score" * bool(batch.plan.post.rescore)
+    steps += " + M-NMS" + " + intervals" * bool(batch.plan.calibrator)
     work, against, count = steps, "decode + NMS", len(prepared)
     yield Comparison(f"{work}, batch {count}", batch.ours, batch.stock, against, 30)
     yield Comparison(

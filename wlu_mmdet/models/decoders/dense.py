@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from mmdet.models import ATSSHead, FCOSHead, GFLHead, RetinaHead, RTMDetHead, RTMDetSepBNHead
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
@@ -34,27 +35,30 @@ class DenseDecoder(Decoder):
 
     def candidates(self, outputs: tuple, sizes: ImageSizes, test_cfg: PostProcessor) -> BoxTable:
         class_maps, box_maps, *factor_maps = outputs
-        shapes, start, levels = self.head.num_base_priors, 0, []
+        per_cell, start, parts = self.head.num_base_priors, 0, []
         for level, class_map in enumerate(class_maps):
-            scores = flattened([class_map], self.head.num_classes).sigmoid()
-            images, anchors, labels = (scores > test_cfg.score_thr).nonzero().unbind(1)
-            groups, chosen = images * len(class_maps) + level, scores[images, anchors, labels]
-            # Until the best of each level are chosen, a level is an image, and a box its anchor.
-            levels.append(BoxTable(groups, anchors + start, chosen, labels))
-            start = start + scores.size(1)
-        best = BoxTable.cat(levels)
-        best = best[first_of_each(best.images, best.best_first(best.indices()), test_cfg.per_level)]
+            level_scores = flattened([class_map], self.head.num_classes).sigmoid()
+            images, anchors, labels = (level_scores > test_cfg.score_thr).nonzero().unbind(1)
+            scores, groups = level_scores[images, anchors, labels], images * len(class_maps) + level
+            parts.append((groups, images, anchors + start, scores, labels))
+            start = start + level_scores.size(1)
+        groups, *columns = map(torch.cat, zip(*parts, strict=True))
 
-        images, anchors, scores = best.images // len(class_maps), best.bboxes, best.scores
+        # Keep the best `nms_pre` of each level of each image.
+        rows = columns[2].argsort(descending=True, stable=True)
+        rows = rows.index_select(0, groups.index_select(0, rows).argsort(stable=True))
+        rows = first_of_each(groups, rows, test_cfg.nms_pre)
+        images, anchors, scores, labels = (column.index_select(0, rows) for column in columns)
+
         priors, strides = (values.index_select(0, anchors) for values in self.priors(class_maps))
-        predictions = flattened(box_maps, int(box_maps[0].size(1)) // shapes)[images, anchors]
+        predictions = flattened(box_maps, int(box_maps[0].size(1)) // per_cell)[images, anchors]
         boxes = self.boxes(priors, strides, predictions)
         if self.clips():
             boxes = boxes.relu().minimum(sizes.inputs.index_select(0, images))
         for maps in factor_maps:
             scores = scores * flattened(maps, 1)[images, anchors, 0].sigmoid()
         origins = box_centres(priors) if priors.size(1) == 4 else priors
-        return BoxTable(images, boxes, scores, best.labels, anchors // shapes, origins)
+        return BoxTable(images, boxes, scores, labels, anchors // per_cell, origins)
 
 
 @decodes(GFLHead)

@@ -11,7 +11,8 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from ...postprocess import ImageSizes, PostProcessor
-from ...postprocess.keys import require_known
+from ...postprocess.instances import to_instances
+from ...postprocess.keys import require_known_keys
 from ..loading import LoadCheck
 from ..losses import LikelihoodLoss
 from .decode import yolo_candidates
@@ -60,8 +61,9 @@ class GaussianYOLOV3Head(YOLOV3Head):
                     f"Use {name}=dict(_delete_=True, type='NLLTanhLoss')."
                 )
         require_stock_parts(self)
-        PostProcessor(self.test_cfg or {})  # a mistake in test_cfg fails now, not after training
-        require_known(self.test_cfg or {}, others_read_it=False)
+        # A mistake in test_cfg fails now, not after training.
+        require_known_keys(self.test_cfg or {}, head_has_own_keys=False)
+        PostProcessor.parse(self.test_cfg or {}).needs  # noqa: B018  (it builds the steps)
         self.load_check = LoadCheck(self)
 
     def _init_layers(self) -> None:
@@ -110,7 +112,12 @@ class GaussianYOLOV3Head(YOLOV3Head):
         with_nms: bool = True,
     ) -> list[InstanceData]:
         self.load_check.require_filled()
-        steps = PostProcessor(self.test_cfg if cfg is None else cfg)
+        post = PostProcessor.parse(self.test_cfg if cfg is None else cfg)
+        if post.flip:
+            raise ValueError(
+                "test_cfg.flip runs the whole network twice, which a head cannot do. "
+                "Set model.type='WLUDetector'."
+            )
         sizes = ImageSizes.of(batch_img_metas, rescale, pred_maps[0].device)
-        candidates = yolo_candidates(self, pred_maps, variance_maps, steps)
-        return steps.select(candidates, sizes, with_nms).to_instances(len(batch_img_metas))
+        candidates = yolo_candidates(self, pred_maps, variance_maps, post)
+        return to_instances(post(candidates, sizes, with_nms), len(batch_img_metas))

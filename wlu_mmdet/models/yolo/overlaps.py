@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.boxes import box_centres, box_sizes, paired_iou
+from ...core.boxes import box_centres, box_iou, box_sizes
 from .priors import Priors
 
 
@@ -45,5 +45,5 @@ def find_overlaps(priors: Priors, boxes: Tensor, min_ious: Tensor) -> Overlaps:
     widths = spans[windows, 0]
     cells = lows[windows] + torch.stack([places % widths, places // widths], dim=1)
     anchors = shapes.firsts[kinds] + (cells * shapes.steps[kinds]).sum(dim=1)
-    ious = paired_iou(boxes.index_select(0, objects), priors.boxes.index_select(0, anchors))
+    ious = box_iou(boxes.index_select(0, objects), priors.boxes.index_select(0, anchors))
     return Overlaps(objects, objects // per_image * len(priors.boxes) + anchors, ious)

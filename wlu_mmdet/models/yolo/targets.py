@@ -15,7 +15,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...core.boxes import box_centres, box_sizes, paired_iou
+from ...core.boxes import box_centres, box_iou, box_sizes
 from .coder import DarknetBBoxCoder
 from .overlaps import Overlaps, find_overlaps
 from .priors import Priors, priors_for
@@ -117,7 +117,7 @@ def _assign(
     batch, count, negative = len(boxes), len(priors.boxes), assigner.neg_iou_thr
     low, high = negative if isinstance(negative, Sequence) else (-1, negative)
     # No IoU matters that is below every threshold, and below the object's best own anchor's.
-    own_best = paired_iou(boxes[:, :, None], priors.boxes[own]).amax(dim=2)
+    own_best = box_iou(boxes[:, :, None], priors.boxes[own]).amax(dim=2)
     least = min(high if low < 0 else low, assigner.pos_iou_thr)
     pairs = find_overlaps(priors, boxes, own_best.clamp(max=least))
 

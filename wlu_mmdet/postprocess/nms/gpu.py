@@ -1,26 +1,22 @@
-"""NMS groups on a GPU, with a number of waits for the host that does not grow with the input."""
+"""NMS groups on a GPU, with a number of waits for the host that does not grow with the input.
+
+mmcv's kernel knows no classes, so each class is moved to a place of its own. That rounds the
+coordinates, which can tip an IoU over the threshold, so its answer is checked on the true boxes.
+"""
 
 import torch
 from mmcv.ops import nms
 from torch import Tensor
 
-from ...core.boxes import paired_iou
+from ...core.boxes import box_iou
 
 # These two bound the memory. Only a batch that exceeds one takes more steps.
 _MAX_BOXES = 2**15  # in one call of mmcv's kernel, whose bit mask is then 134 MB
 _MAX_PAIRS = 2**21  # compared at once, at about 100 bytes each
 
 
-def nms_groups(boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
-    return with_ious(boxes, _leaders(boxes, labels, iou_threshold))
-
-
-def with_ious(boxes: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:
-    leads = leaders == torch.arange(leaders.size(0), device=leaders.device)
-    return leaders, paired_iou(boxes, boxes.index_select(0, leaders)).masked_fill(leads, 1)
-
-
-def _leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+def find_leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+    """Return the (N,) index of the survivor that suppresses each box; see ``nms_leaders``."""
     labels, order = labels.sort(stable=True)
     boxes = boxes[order]
     index = torch.arange(len(boxes), device=boxes.device)
@@ -65,6 +61,6 @@ def _first_suppressors(
         pairs = torch.arange(len(owners), device=boxes.device)
         rows = index[part][owners]
         rivals = survivors[pairs + (ends[part] - counts[part].cumsum(0))[owners]]
-        hits = paired_iou(boxes[rows], boxes[rivals]) > iou_threshold
+        hits = box_iou(boxes[rows], boxes[rivals]) > iou_threshold
         leaders.scatter_reduce_(0, rows, torch.where(hits, rivals, rows), "amin")
     return leaders

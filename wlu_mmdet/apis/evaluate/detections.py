@@ -1,0 +1,67 @@
+"""Get the detections to evaluate, from a checkpoint or from a results file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...core.calibration.calibrator import Calibrator
+from ...core.labelled import LabelledBoxes
+from ...datasets.results import read_picture, read_results
+from ..inputs import Inputs, load_calibration
+
+
+@dataclass
+class Subject:
+    """A detector and the labelled images to evaluate it on."""
+
+    detect: Callable[[], LabelledBoxes]  # the slow part, which waits until all options are checked
+    calibrator: Calibrator | None
+    classes: list[str]
+    paths: list[Path]
+    read: Callable[[Path], np.ndarray]  # gives an image's BGR pixels
+    facts: dict  # `labels`, `notes`, `trained_on` and `calibrated_on` of results.json
+
+
+def of_results_file(inputs: Inputs, calibration: str | Path | None) -> Subject:
+    """Return the detections in a results file, with what an optional calibration adds."""
+    calibrator = load_calibration(calibration) if calibration else None
+    fitted_for = calibrator.settings if calibrator else {}
+    results = read_results(inputs.model, str(inputs.labels), fitted_for)
+
+    def detect() -> LabelledBoxes:
+        raw = results.labelled
+        return raw.with_boxes(calibrator.annotate_all(raw.boxes, raw.sizes)) if calibrator else raw
+
+    fitted_on = set(fitted_for.get("fitted_on", ()))
+    seen = sum(each in fitted_on for each in results.fingerprints())
+    facts = dict(labels=str(inputs.labels), notes=[], trained_on=0, calibrated_on=seen)
+    paths = results.find_images(inputs.images)
+    return Subject(detect, calibrator, results.classes, paths, read_picture, facts)
+
+
+def of_checkpoint(inputs: Inputs) -> Subject:
+    """Return a checkpoint's detector, with the images of its ``test_dataloader``."""
+    from ...datasets.images import read_image  # all of these need MMDetection
+    from ...engine.configs.stored import stored_datasets
+    from ...engine.data import labelled_images, shared_images, training_images_among
+    from ...engine.running import network_for, run_on_dataset
+    from ..eval_config import load_with_data
+
+    model, notes = load_with_data(inputs)
+    images, plan = labelled_images(model.cfg, "test"), model.wlu_plan()
+    network = network_for(model, inputs.engine, images, len(images))
+    fitted_on = stored_datasets(model.meta, "calib_dataloader", "val_dataloader")
+    facts = dict(
+        labels=str(images.ann_file),
+        notes=[*notes, network.note],
+        trained_on=len(training_images_among(model.cfg, images)),
+        calibrated_on=len(shared_images(model.cfg, images, fitted_on)) if plan.calibrator else 0,
+    )
+    paths = [Path(images.get_data_info(row)["img_path"]) for row in range(len(images))]
+
+    def detect() -> LabelledBoxes:
+        return plan.finish(run_on_dataset(network, images, "Evaluating"))
+
+    return Subject(detect, plan.calibrator, images.metainfo["classes"], paths, read_image, facts)

@@ -1,0 +1,158 @@
+"""Calibrate or upgrade an MMDetection checkpoint, and store it with its calibrator."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmengine.dataset import BaseDataset
+
+from ...core.calibration.calibrator import Calibrator
+from ...core.coverage import Coverage
+from ...core.labelled import LabelledBoxes
+from ...core.table import BoxTable
+from ...engine.configs.text import python_literal
+from ...engine.data import labelled_images, require_unseen
+from ...engine.running import earliest_source, first_batches, network_for, run_on_dataset
+from ...engine.timing import milliseconds_per_image
+from ...models.plan import Plan
+from ...models.sources import Decoded, Source
+from ...models.upgrades import baseline_config, baseline_plan, record_upgrade
+from ...models.validity import embed_calibrator
+from ...models.variance_branch import VarianceBranch
+from ..eval_config import load_with_data
+from ..inputs import Inputs
+from ..loading import require_free_model, save_model
+from .branch import TooFewExamples, collect, fit_branch
+from .result import CROSS_VALIDATED, Comparison, FitResult, cross_validate, sample_images
+from .steps import Search, fit_upgrade, with_best_delta
+
+
+class _Fit:
+    """A loaded detector, its calibration images, and the notes for the report."""
+
+    def __init__(self, inputs: Inputs, max_images: int) -> None:
+        self.model, self.notes = load_with_data(inputs)
+        self.has_own_split = bool(self.model.cfg.get("calib_dataloader"))
+        self.images = labelled_images(self.model.cfg, "calib" if self.has_own_split else "val")
+        require_unseen(self.model.cfg, self.images)
+        self.rows, note = sample_images(len(self.images), max_images, self.images.ann_file)
+        self.network = network_for(self.model, inputs.engine, self.images, len(self.rows))
+        self.notes += [self.network.note, note]
+        if not self.has_own_split:
+            self.notes.append("These are the validation images, so test the result on others.")
+
+    def run(self, plan: Plan) -> LabelledBoxes:
+        return run_on_dataset(self.network, self.images, "Calibrating", self.rows, plan)
+
+    def earliest_source(self, plan: Plan) -> Source:
+        probes = first_batches(self.network, self.images)
+        return earliest_source(self.network.current()[0], plan, probes)
+
+    def save(self, plan: Plan, out: Path, comparison: Comparison | None = None) -> FitResult:
+        """Write the config as it was before any upgrade, and the weights with the calibrator."""
+        assert plan.calibrator
+        cfg, state = baseline_config(self.model), self.model.state_dict()
+        for name in [name for name in state if name.startswith("variance_branch.")]:
+            del state[name]
+        if branch := getattr(plan.source, "branch", None):
+            cfg.model.variance_branch = branch.settings()
+            state.update(branch.state_dict(prefix="variance_branch."))
+        plan.calibrator.settings = record_upgrade(self.model, plan, cfg, state)
+        state.update(embed_calibrator(plan.calibrator))
+        steps = python_literal(plan.calibrator.settings["steps"])
+        comment = f"# While its calibration holds, model.pth adds to model.test_cfg: {steps}\n"
+        save_model(state, cfg, self.images.metainfo["classes"], out, comment)
+        files = [out / "config.py", out / "model.pth"]
+        return FitResult(files, plan.calibrator, self.notes + plan.calibrator.notes, comparison)
+
+
+def calibrate_detector(
+    inputs: Inputs, out: Path, coverage: Coverage, max_images: int, overwrite: bool
+) -> FitResult:
+    """Do :func:`wlu_mmdet.calibrate` for a checkpoint. The steps of an earlier upgrade are kept."""
+    require_free_model(out, overwrite)
+    fit = _Fit(inputs, max_images)
+    model, earlier = fit.model, fit.model.wlu_plan()
+    post = earlier.post.replace(max_per_img=model.post.max_per_img)
+    plan = Plan.of(model, post, earlier.source).clipped()
+    if earlier.calibrator and earlier.calibrator.model.rescores:
+        candidates = fit.run(plan)
+        old_scores = earlier.finish(candidates).boxes.scores  # users have thresholds for these
+        plan = Search(model, candidates, plan).calibrated(coverage, old_scores, loosen=False)
+        assert plan.calibrator
+        if plan.calibrator.model.rescores:
+            return fit.save(plan, out)
+        fit.notes += plan.calibrator.notes[:-1]
+        fit.notes.append(
+            "The upgrade's other steps were chosen for that score, so they are off too."
+        )
+        plan = baseline_plan(model).clipped()
+    elif plan.post.fuses and not earlier.calibrator:
+        fit.earliest_source(plan)  # raises if the detector changes the fused boxes
+
+    candidates = fit.run(plan)
+    plan = with_best_delta(plan, candidates, fit.notes)
+    calibrator = Calibrator(**vars(coverage)).fit_labelled(plan.finish(candidates))
+    return fit.save(replace(plan, calibrator=calibrator), out)
+
+
+def upgrade_detector(
+    inputs: Inputs, out: Path, coverage: Coverage, max_images: int, overwrite: bool, flip: bool
+) -> FitResult:
+    """Do :func:`wlu_mmdet.upgrade` for a checkpoint. An earlier upgrade is replaced."""
+    require_free_model(out, overwrite)
+    fit = _Fit(inputs, max_images)
+    model, baseline = fit.model, baseline_plan(fit.model)
+    validation = labelled_images(model.cfg, "val") if fit.has_own_split else None
+    before = Plan.of(model, baseline.post, fit.earliest_source(baseline))
+    start = Plan.of(
+        model, before.post.replace(flip=flip or before.post.flip), before.source
+    ).clipped()
+    if model.head_decoder:
+        start = replace(start, source=Decoded(model.head_decoder, _fit_branch(fit, max_images)))
+
+    def run(
+        images: BaseDataset, title: str, rows: list[int]
+    ) -> tuple[LabelledBoxes, LabelledBoxes]:
+        """Return the detections before the upgrade, and the candidates for it."""
+        candidates = plain = run_on_dataset(fit.network, images, title, rows, start)
+        if start.post.flip != before.post.flip:
+            plain = run_on_dataset(fit.network, images, title, rows, before)
+        return before.finish(plain), candidates
+
+    def fit_and_apply(training: Any, held_out: Any) -> BoxTable:
+        old_scores = old.subset(training).boxes.scores
+        plan = fit_upgrade(model, candidates.subset(training), start, coverage, old_scores)
+        return plan.finish(candidates.subset(held_out)).boxes
+
+    old, candidates = run(fit.images, "Calibrating", fit.rows)
+    plan = fit_upgrade(model, candidates, start, coverage, old.boxes.scores)
+    assert plan.calibrator
+    if validation:
+        rows, _ = sample_images(len(validation), 2 * max_images, validation.ann_file)
+        old, candidates = run(validation, "Validating", rows)
+        new, title = plan.finish(candidates), f"On {len(rows):,} validation images"
+    else:
+        new, title = old.with_boxes(cross_validate(len(old), fit_and_apply)), CROSS_VALIDATED
+    comparison = Comparison.of(title, old, new, plan.calibrator)
+    comparison.milliseconds = milliseconds_per_image([(model, baseline), (model, plan)], fit.images)
+    return fit.save(plan, out, comparison)
+
+
+def _fit_branch(fit: _Fit, max_images: int) -> VarianceBranch | None:
+    """Fit a variance branch to the training images. Whether it helps on others is checked later."""
+    try:
+        training = labelled_images(fit.model.cfg, "train")
+    except (OSError, ValueError) as error:
+        fit.notes.append(f"Variance branch: left out, as there are no training images. {error}")
+        return None
+    rows, _ = sample_images(len(training), (max_images + 1) // 2, "")  # and as many mirror images
+    try:
+        branch = fit_branch(collect(fit.network, training, rows), fit.model.bbox_head.num_classes)
+    except TooFewExamples as error:
+        fit.notes.append(f"Variance branch: left out. {error}")
+        return None
+    fit.notes.append(
+        f"Fitted a variance branch on {len(rows):,} of {len(training):,} training images."
+    )
+    return branch.to(fit.network.device)

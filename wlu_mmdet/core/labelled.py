@@ -1,0 +1,88 @@
+"""A detector's boxes on labelled images."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .boxes import box_area, box_sizes
+from .matching import COCO_IOUS, Matches, match
+from .precision import average_precision
+from .table import BoxTable, ImageSizes
+
+
+@dataclass
+class LabelledBoxes:
+    """Candidates or detections on some images, with the ground truth of those images."""
+
+    boxes: BoxTable  # of CPU tensors
+    sizes: ImageSizes
+    objects: BoxTable  # of NumPy arrays
+
+    def __len__(self) -> int:
+        """Return the number of images."""
+        return len(self.sizes.scales)
+
+    def with_boxes(self, boxes: BoxTable) -> "LabelledBoxes":
+        """Return other boxes on the same images."""
+        return replace(self, boxes=boxes)
+
+    def subset(self, images: Sequence[int] | np.ndarray) -> "LabelledBoxes":
+        """Return the images with these ascending indices, numbered from 0."""
+        chosen, numbers = torch.as_tensor(images), torch.full((len(self),), -1)
+        numbers[chosen] = torch.arange(len(chosen))
+        boxes = self.boxes.replace(images=numbers[self.boxes.images])
+        objects = self.objects.replace(images=numbers.numpy()[self.objects.images])
+        sizes = ImageSizes(*(values[chosen] for values in self.sizes))
+        return LabelledBoxes(boxes[boxes.images >= 0], sizes, objects[objects.images >= 0])
+
+    def match(self, ious: Sequence[float] = COCO_IOUS, area: str = "all") -> Matches:
+        """Match the boxes to the objects. The matched table's ``rows`` index ``self.boxes``."""
+        limits = self.sizes.limits[self.boxes.images]
+        detections = self.boxes.replace(limits=limits, rows=self.boxes.indices())
+        return match(detections.numpy(), self.objects, ious, area)
+
+    def mean_ap(self) -> float:
+        """Return COCO's mAP, between 0 and 1."""
+        return float(average_precision(self.match()).mean())
+
+
+def objects_table(images: Sequence[Sequence[Mapping[str, Any]]]) -> BoxTable:
+    """Return the ground truth as a table, given each image's ``instances`` as MMDetection has them.
+
+    An instance has ``bbox`` and ``bbox_label``, and optionally ``ignore_flag`` and ``area``.
+    """
+    flat = [instance for instances in images for instance in instances]
+    boxes = np.array([instance["bbox"] for instance in flat], float).reshape(-1, 4)
+    areas = zip(flat, box_area(boxes), strict=True)
+    return BoxTable(
+        images=np.repeat(np.arange(len(images)), [len(instances) for instances in images]),
+        bboxes=boxes,
+        scores=None,
+        labels=np.array([instance["bbox_label"] for instance in flat], int),
+        crowd=np.array([instance.get("ignore_flag", 0) for instance in flat], bool),
+        areas=np.array([instance.get("area", area) for instance, area in areas], float),
+    )
+
+
+def stacked(images: Sequence[Mapping[str, np.ndarray]]) -> BoxTable:
+    """Return one table, given each image's columns by name."""
+    columns = {name: np.concatenate([image[name] for image in images]) for name in images[0]}
+    counts = [len(image["labels"]) for image in images]
+    return BoxTable(np.repeat(np.arange(len(images)), counts), **columns)
+
+
+def box_format_problem(boxes: np.ndarray, scores: np.ndarray) -> str | None:
+    """Return what is wrong with (N, 4) boxes and (N,) scores from a user, or None if nothing is."""
+    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+        return "Some boxes or scores are NaN or infinite."
+    if ((scores < 0) | (scores > 1)).any():
+        found = f"{scores.min():g} to {scores.max():g}"
+        return f"Scores must be in 0..1, but run from {found}. Are they percentages or logits?"
+    if (box_sizes(boxes) < 0).any():
+        return "Some boxes have a negative width or height. Are they in another box format?"
+    if (boxes[:, 2:] <= 2).all(axis=1).sum() > len(boxes) / 2:
+        return "The boxes are normalised to 0..1, but must be in pixels."
+    return None
