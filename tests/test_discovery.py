@@ -111,12 +111,12 @@ CASES = {
     "a label without its image": (
         TWO | {"data.yaml": YAML, "labels/train/b.txt": "1 .1 .1 .1 .1", "images/val/b.png": None},
         dict(BOTH, val="images/val/a.png images/val/b.png"),
-        "without an image of their own: labels/train/b.txt",
+        "without a matching image: labels/train/b.txt",
     ),
     "the labels that were converted": (
         TWO | {"data.yaml": YAML, "annotations/train/a.txt": "24,24,16,16,1"},
         BOTH,
-        "has a nearer one: annotations/train/a.txt",
+        "has a better matching label file: annotations/train/a.txt",
     ),
     "a format that is not read": (
         TWO | {"data.yaml": YAML, "images/train/c.CR2": "raw"},
@@ -205,7 +205,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     assert len(files_in(tmp_path / "set", {".png"})) == 3
     names, notes = found(tmp_path, "set")
     assert names == dict(train="set/a.png set/more/b.png")
-    assert "repeats: set/same/b.png" in notes
+    assert "link to their folder: set/same/b.png" in notes
 
 
 def test_one_corner_of_0_decides_for_every_split(tmp_path):

@@ -116,7 +116,7 @@ def test_polygons_of_one_length_are_not_poses(folder):
     ("name", "text", "message"),
     [
         ("a.txt", "2 .5 .5 .1 .1", "a.txt, line 1: class 2 has no name"),
-        ("a.txt", "\n0 25 20 30 20", "line 2: .* shares of the image's size"),
+        ("a.txt", "\n0 25 20 30 20", "line 2: .* normalised by the image's size"),
         ("a.txt", "0 0,5 0,5 0,1 0,1", "not all numbers"),
         ("a.txt", "0 .5 .5 .1 .1 .93", "has 6 numbers"),
         ("b.txt", "0 .5 .5 .1 .1", "no labelled images"),

@@ -1,1 +1,1 @@
-"""Labelled images."""
+"""Datasets: find, read, check and augment labelled images."""

@@ -1,4 +1,4 @@
-"""The dataset that every shipped config reads its labels with."""
+"""The dataset class that all shipped configs use."""
 
 import hashlib
 import logging
@@ -22,16 +22,18 @@ from .transforms import LoadImageAnyDepth
 
 @DATASETS.register_module()
 class WLUDataset(CocoDataset):
-    """``CocoDataset`` that matches classes by name, and refuses what it would misread.
+    """``CocoDataset`` that matches classes by name, and rejects broken or ambiguous labels.
 
     ``ann_file`` may also be Pascal VOC or YOLO labels. Masks are not read.
 
     Args:
-        split: ``train``, ``val`` or ``test``, if ``ann_file`` holds several.
-        part: Take the images whose :func:`draw` lies in [low, high).
-        voc_origin: Whether VOC corners count from 0 or 1. By default, the whole dataset decides.
-        ignore_classes: Classes whose boxes count neither way, for any class.
-        omit_classes: Classes whose boxes are background, without a warning.
+        split: ``train``, ``val`` or ``test``, if ``ann_file`` holds several splits.
+        part: A fixed random share of the images: ``(0, 0.2)`` is a fifth, and ``(0.2, 1)`` the
+            rest. See :func:`draw`.
+        voc_origin: Whether VOC coordinates start at 0 or 1. By default, this is inferred from
+            all XML files of the dataset.
+        ignore_classes: Classes whose boxes become ignore regions for every class.
+        omit_classes: Classes whose boxes are treated as background, without a warning.
         fuse_transforms: Run YOLOv3's stock augmentation in one pass; see ``FusedAugmentation``.
         defer_gain: As for ``FusedAugmentation``. ``WLURunner`` sets it, and applies the gain.
     """
@@ -75,9 +77,9 @@ class WLUDataset(CocoDataset):
             prefix = str(labels.folder)
         paths = [join_path(prefix, image.name) for image in labels.images]
 
-        # Labels alone can be read and evaluated. They are refused once images are wanted.
-        sized = all(image.size for image in labels.images)
-        if any(Path(path).is_file() for path in paths) or not sized:
+        # Evaluation works without the images, so their absence is an error only when one is loaded.
+        all_have_sizes = all(image.size for image in labels.images)
+        if any(Path(path).is_file() for path in paths) or not all_have_sizes:
             inspect_images(labels, paths)
         elif paths and not self.backend_args and "://" not in prefix:
             cause = f"{paths[0]} does not exist, nor does any other of its images."
@@ -112,6 +114,7 @@ class WLUDataset(CocoDataset):
         ]
 
     def require_images(self) -> None:
+        """Raise ``LabelError`` if none of the dataset's image files exists."""
         if self._no_images:
             raise self._no_images
 
@@ -122,7 +125,7 @@ class WLUDataset(CocoDataset):
 
 
 def require_label_file(path: Path) -> None:
-    """Raise ``FileNotFoundError`` if a config's labels are missing, and say where COCO goes."""
+    """Raise ``FileNotFoundError``, with advice on getting the data, if ``path`` does not exist."""
     if path.exists():
         return
     message = f"{path} does not exist."
@@ -135,9 +138,10 @@ def require_label_file(path: Path) -> None:
 
 
 def draw(name: str) -> float:
-    """A fixed random number in [0, 1) for an image, so that it keeps its split as others are added.
+    """Return a pseudo-random number in [0, 1) that depends only on an image's name.
 
-    Roboflow's augmented copies of one photo get one number.
+    An image therefore stays in its split when other images are added. Roboflow's augmented
+    copies of one photo get the same number.
     """
     digest = hashlib.sha256(name.split(".rf.")[0].encode(errors="replace")).digest()
     return int.from_bytes(digest[:4], "big") / 2**32

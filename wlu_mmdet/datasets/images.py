@@ -1,4 +1,4 @@
-"""Read an image file as a viewer shows it."""
+"""Read image files, with EXIF rotation and with any bit depth."""
 
 import io
 from pathlib import Path
@@ -11,32 +11,41 @@ _FLAGS = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH  # IMREAD_COLOR refuses 32-bi
 
 
 def read_image(path: str | Path) -> np.ndarray:
+    """Return the (H, W, 3) BGR image in a file; see :func:`decode_image`."""
     return decode_image(Path(path).read_bytes(), path)
 
 
 def decode_image(data: bytes, path: str | Path) -> np.ndarray:
-    """Return (H, W, 3) BGR in [0, 255], turned as its EXIF tag says. Alpha is dropped.
+    """Decode an image, apply its EXIF orientation and drop its alpha channel.
 
-    An image of more than 8 bits is stretched over the range of its values, and given as
-    float32. Sensors seldom fill 16 bits, so keeping the top 8 would leave it nearly black.
+    An image of more than 8 bits is rescaled from the range of its values to [0, 255]. Sensors
+    seldom use all 16 bits, so keeping the top 8 bits would leave the image nearly black.
+
+    Args:
+        data: The content of an image file.
+        path: The file's name, for the error message.
+
+    Returns:
+        (H, W, 3) BGR values in [0, 255]: uint8 for an 8-bit image, and float32 otherwise.
     """
     try:
         image = cv2.imdecode(np.frombuffer(data, np.uint8), _FLAGS)
         if data.startswith(b"\xff\xd8") and not data.endswith(b"\xff\xd9"):
-            Image.open(io.BytesIO(data)).load()  # OpenCV 4 fills a JPEG that is cut short with grey
+            Image.open(io.BytesIO(data)).load()  # OpenCV 4 pads a truncated JPEG with grey
     except (cv2.error, OSError, Image.DecompressionBombError):  # also if empty, or too large
         image = None
     if image is None:
         raise ValueError(f"{path} is not an image that OpenCV reads, or is damaged.")
     if image.dtype != np.uint8:
-        image = _stretched(image)
+        image = _stretch_contrast(image)
     return image if image.ndim == 3 else cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)
 
 
-def _stretched(image: np.ndarray) -> np.ndarray:
-    """Map the darkest value to 0 and the brightest to 255, but for hot, dead and missing pixels.
+def _stretch_contrast(image: np.ndarray) -> np.ndarray:
+    """Map the darkest value to 0 and the brightest to 255, ignoring hot, dead and missing pixels.
 
-    Those are far outside the range of the rest, and either lone or at the limit of their type.
+    A pixel is ignored if it is far outside the range of the other pixels, and is either isolated
+    or at the maximum of its dtype.
     """
     values = image.astype(np.float32)
     usable = np.isfinite(values)
@@ -46,7 +55,7 @@ def _stretched(image: np.ndarray) -> np.ndarray:
     fill = values.min(where=usable, initial=np.inf) if usable.any() else np.float32(0)
     smooth = cv2.medianBlur(np.where(usable, values, fill), 3)
     low, high = smooth.min(), smooth.max()
-    span = (high - low) or np.inf  # on a flat background, lone pixels are all there is to see
+    span = (high - low) or np.inf  # on a flat background, isolated pixels are the only content
     inside = np.isfinite(values) & (values >= low - span) & (values <= high + span)
     low, high = values.min(where=inside, initial=low), values.max(where=inside, initial=high)
     values = np.nan_to_num(values, nan=low).clip(low, high)

@@ -1,4 +1,4 @@
-"""Check labels against their images, and put the boxes on the images as a viewer shows them."""
+"""Check labels against their image files, and apply EXIF rotations to the boxes."""
 
 import contextlib
 from collections.abc import Sequence
@@ -15,27 +15,36 @@ _ENDINGS = dict(JPEG=b"\xff\xd9", PNG=b"IEND\xaeB`\x82")
 
 
 class _Header(NamedTuple):
-    stored: tuple[int, int]
-    orientation: int  # EXIF's: 1 is upright, and from 5 on, width and height swap
+    stored: tuple[int, int]  # width and height before the EXIF rotation
+    orientation: int  # EXIF orientation: 1 is upright, and 5 to 8 swap width and height
 
     @property
     def shown(self) -> tuple[int, int]:
+        """The width and height after the EXIF rotation."""
         return self.stored[::-1] if self.orientation > 4 else self.stored
 
 
 def inspect_images(labels: Labels, paths: Sequence[str | Path]) -> None:
-    """Raise ``LabelError`` for an image that is missing, cut short or of another size.
+    """Check the image files, and convert ``labels`` in place to pixels of the displayed images.
 
-    Boxes are turned with an EXIF-rotated image if the labels give its stored size. Where the sizes
-    cannot tell, the other images of the file decide, or else the boxes are taken as shown.
+    The boxes of an EXIF-rotated image are rotated too if the labels give the image's size before
+    rotation. If the rotation keeps the size, the image is treated like the other rotated images.
+    If there are none, its boxes are not rotated.
+
+    Args:
+        labels: The labels to check and update.
+        paths: The file of each of ``labels.images``.
+
+    Raises:
+        LabelError: If an image is missing, truncated, or of another size than the labels say.
     """
     headers = [_header(labels, *pair) for pair in zip(labels.images, paths, strict=True)]
     frames = set()
     for image, header in zip(labels.images, headers, strict=True):
         if image.size not in (None, header.stored, header.shown):
-            given, real = ("{} x {}".format(*size) for size in (image.size, header.shown))
+            labelled, actual = ("{} x {}".format(*size) for size in (image.size, header.shown))
             raise LabelError(
-                labels.source, image.name, f"it is {real}, but the labels say {given}."
+                labels.source, image.name, f"it is {actual}, but the labels say {labelled}."
             )
         if image.size and header.stored != header.shown:
             frames.add("stored" if image.size == header.stored else "shown")
@@ -43,15 +52,15 @@ def inspect_images(labels: Labels, paths: Sequence[str | Path]) -> None:
     for image, header in zip(labels.images, headers, strict=True):
         if header.orientation != 1:
             if header.stored == header.shown and len(frames) > 1:
-                cause = "it has an EXIF rotation, which the other labels follow only in part."
+                cause = "it has an EXIF rotation, and only some of the other labels apply theirs."
                 raise LabelError(labels.source, image.name, cause)
-            turn = image.size == header.stored and "stored" in frames
-            if turn:
+            rotate = image.size == header.stored and "stored" in frames
+            if rotate:
                 image.boxes = [
                     turned(box, header.orientation, header.stored) for box in image.boxes
                 ]
                 image.turned = header.orientation
-            labels.notes[f"EXIF-rotated images, labelled as {'stored' if turn else 'shown'}"] += 1
+            labels.notes[f"EXIF-rotated images, labelled as {'stored' if rotate else 'shown'}"] += 1
         if labels.relative:
             image.boxes = [_scaled(box, *header.shown) for box in image.boxes]
     unsized = any(image.size is None for image in labels.images)
@@ -63,12 +72,12 @@ def inspect_images(labels: Labels, paths: Sequence[str | Path]) -> None:
 
 
 def _header(labels: Labels, image: LabelledImage, path: str | Path) -> _Header:
-    """Read what the header says. Decode the image only if it does not end as its format should."""
+    """Return an image's size and orientation. Decode it only if no known end marker is found."""
     header = _Header((0, 0), 1)
     try:
         unknown_to_pillow = contextlib.suppress(UnidentifiedImageError)
         with unknown_to_pillow, Path(path).open("rb") as file, Image.open(file) as opened:
-            # Pillow would decode a whole PNG to look for a late tag, which tools do not write.
+            # Pillow would decode a whole PNG to look for EXIF data after the pixels, which is rare.
             tagged = "exif" in opened.info or opened.format == "TIFF"
             orientation = opened.getexif().get(_ORIENTATION, 1) if tagged else 1
             header = _Header(opened.size, orientation if orientation in range(1, 9) else 1)
@@ -93,9 +102,9 @@ def _header(labels: Labels, image: LabelledImage, path: str | Path) -> _Header:
 
 
 def turned(box: Box, orientation: int, size: tuple[int, int]) -> Box:
-    """Move a box with its image of ``size``, as an EXIF orientation says.
+    """Return the box after an EXIF orientation is applied to an image of ``size`` (w, h).
 
-    >>> turned(Box(10, 20, 30, 5, "cat"), 6, (100, 50))[:4]  # a quarter turn clockwise
+    >>> turned(Box(10, 20, 30, 5, "cat"), 6, (100, 50))[:4]  # 90 degrees clockwise
     (25, 10, 5, 30)
     """
     x, y, width, height = box[:4]
@@ -108,5 +117,5 @@ def turned(box: Box, orientation: int, size: tuple[int, int]) -> Box:
     return box._replace(x=x, y=y, width=width, height=height)
 
 
-def _scaled(box: Box, across: int, down: int) -> Box:
-    return Box(box.x * across, box.y * down, box.width * across, box.height * down, *box[4:])
+def _scaled(box: Box, width: int, height: int) -> Box:
+    return Box(box.x * width, box.y * height, box.width * width, box.height * height, *box[4:])

@@ -1,4 +1,4 @@
-"""Labels in one form, whatever file they came from, and the checks that all formats share."""
+"""The in-memory form of labels, and the checks that all file formats share."""
 
 import difflib
 import math
@@ -22,38 +22,43 @@ class LabelError(ValueError):
 
 
 class Box(NamedTuple):
-    """An object, as left, top, width and height, which COCO's evaluation reads unrounded."""
+    """A ground-truth box as left, top, width and height, the form that COCO's evaluation reads."""
 
     x: float
     y: float
     width: float
     height: float
     name: str
-    crowd: bool = False  # or difficult, or marked to be ignored
-    area: float | None = None  # of its mask, where the file gives one
+    crowd: bool = False  # also true for VOC's `difficult` and COCO's `ignore`
+    area: float | None = None  # the area of the mask, if the file gives one
 
 
 @dataclass(slots=True)
 class LabelledImage:
-    id: Any  # as the file writes it
-    name: str  # its path below the image folder
+    """An image and its ground-truth boxes."""
+
+    id: Any  # as written in the label file
+    name: str  # the path relative to the image folder
     size: tuple[int, int] | None  # width and height; None until the image is opened
     boxes: list[Box] = field(default_factory=list)
-    turned: int = 1  # the EXIF orientation by which we turned the boxes
+    turned: int = 1  # the EXIF orientation that was applied to the boxes
 
 
 @dataclass
 class Labels:
+    """The labelled images of one split, read from ``source``."""
+
     source: Path
     images: list[LabelledImage]
-    category_ids: dict[str, Any]  # each class name, in the file's order, with the file's own id
-    folder: Path | None = None  # of the images, if the format says
-    relative: bool = False  # boxes are still shares of the image's size
-    notes: Counter[str] = field(default_factory=Counter)  # what was mended or left out
-    names_by_id: dict[str, str] = field(default_factory=dict)  # of a COCO file's categories
-    remarks: list[str] = field(default_factory=list)  # on the dataset's files, as sentences
+    category_ids: dict[str, Any]  # class name -> id in the file, in the file's order
+    folder: Path | None = None  # the image folder, if known
+    relative: bool = False  # whether the boxes are still normalised to [0, 1]
+    notes: Counter[str] = field(default_factory=Counter)  # counts of what was fixed or dropped
+    names_by_id: dict[str, str] = field(default_factory=dict)  # COCO category id -> name
+    remarks: list[str] = field(default_factory=list)  # warnings about the dataset's files
 
     def class_counts(self) -> Counter[str]:
+        """Return the number of boxes of each class."""
         return Counter(box.name for image in self.images for box in image.boxes)
 
 
@@ -70,10 +75,12 @@ def checked_box(values: Sequence[Any], file: str | Path, record: str) -> list[fl
     return numbers
 
 
-def upright(box: Box, rotation: Any, file: str | Path, record: str) -> Box:
-    """Return the box around one that is turned about its centre by CVAT's ``rotation``, in degrees.
+def enclosing_box(box: Box, rotation: Any, file: str | Path, record: str) -> Box:
+    """Return the axis-aligned box around ``box`` after a rotation about its centre.
 
-    >>> upright(Box(0, 10, 40, 20, "cat"), 90, "", "")[:4]
+    ``rotation`` is CVAT's attribute, in degrees. ``file`` and ``record`` are for error messages.
+
+    >>> enclosing_box(Box(0, 10, 40, 20, "cat"), 90, "", "")[:4]
     (10.0, 0.0, 20.0, 40.0)
     """
     try:
@@ -91,8 +98,13 @@ def upright(box: Box, rotation: Any, file: str | Path, record: str) -> Box:
 
 
 def drop_stray_boxes(labels: Labels) -> None:
-    """Leave out repeats, and boxes with nothing inside the image. Refuse other box formats."""
-    total = within_unit = overflowing = 0
+    """Remove duplicate boxes, empty boxes and boxes outside their image, in place.
+
+    Raises:
+        LabelError: If the boxes look normalised or like x1, y1, x2, y2, or if more than 5% of
+            them lie outside their image.
+    """
+    total = normalised = overflowing = 0
     outside: list[str] = []
     may_be_corners = True
     for image in labels.images:
@@ -102,7 +114,7 @@ def drop_stray_boxes(labels: Labels) -> None:
         for box in image.boxes:
             x, y, width, height = box[:4]
             total += 1
-            within_unit += x + width <= 1.5 and y + height <= 1.5
+            normalised += x + width <= 1.5 and y + height <= 1.5
             overflowing += x + width > 1.1 * right or y + height > 1.1 * bottom
             may_be_corners &= width >= x and height >= y
             if not (width and height):
@@ -115,7 +127,7 @@ def drop_stray_boxes(labels: Labels) -> None:
         if repeats := len(kept) - len(image.boxes):
             labels.notes["repeated boxes, left out"] += repeats
 
-    if within_unit > total / 2:
+    if normalised > total / 2:
         raise LabelError(labels.source, "", "its boxes are normalised to 0..1, but must be pixels.")
     if may_be_corners and total >= 10 and overflowing > total / 10:
         cause = "its boxes look like x1, y1, x2, y2, but must be x, y, width, height."
@@ -127,20 +139,20 @@ def drop_stray_boxes(labels: Labels) -> None:
 
 
 def name_key(name: str) -> str:
-    """What two spellings of one class have in common."""
+    """Return a class name in normal form: NFC, case-folded, and without surrounding spaces."""
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 @dataclass
 class ClassMap:
-    """What the class names of a file mean to a config."""
+    """The mapping from the class names of a label file to the class indices of a config."""
 
-    places: dict[str, int]  # in the config's classes
-    ignored: set[str]
-    count: int  # of the config's classes
+    places: dict[str, int]  # class name -> index in the config's classes
+    ignored: set[str]  # the classes whose boxes are ignore regions
+    count: int  # the number of classes in the config
 
     def boxes(self, image: LabelledImage) -> Iterator[tuple[Box, int]]:
-        """Yield boxes with their labels. One that is ignored comes as a crowd of every class."""
+        """Yield (box, class index). A box of an ignored class is a crowd box of every class."""
         for box in image.boxes:
             if box.name in self.places:
                 yield box, self.places[box.name]
@@ -149,7 +161,10 @@ class ClassMap:
 
 
 def instances_of(image: LabelledImage, class_map: ClassMap, min_size: float = 0) -> list[dict]:
-    """Give an image's boxes of known classes in MMDetection's form."""
+    """Return an image's boxes as MMDetection's instances, without unknown classes.
+
+    Boxes whose width or height is below ``min_size`` pixels are dropped.
+    """
     return [
         dict(
             bbox=[x, y, x + width, y + height],
@@ -158,58 +173,68 @@ def instances_of(image: LabelledImage, class_map: ClassMap, min_size: float = 0)
             area=area or width * height,
         )
         for (x, y, width, height, _, crowd, area), label in class_map.boxes(image)
-        if width >= min_size <= height
+        if min(width, height) >= min_size
     ]
 
 
 def match_classes(
     labels: Labels, classes: Sequence[str], ignore: Sequence[str] = (), omit: Sequence[str] = ()
 ) -> ClassMap:
-    """Map the file's class names to their places in ``classes``. Others are left out.
+    """Match the class names of a label file to the classes of a config.
 
     Args:
-        ignore: Classes whose boxes count neither way.
-        omit: Classes that are left out on purpose, so that no warning or error names them.
+        labels: The file's labels. Classes that are only on one side are added to its ``notes``.
+        classes: The config's class names.
+        ignore: Classes whose boxes become ignore regions.
+        omit: Classes whose boxes are dropped without a warning.
+
+    Returns:
+        The mapping. It lacks the file's classes that are not in ``classes``.
+
+    Raises:
+        LabelError: If a name is ambiguous or looks misspelt, or if no class with boxes matches.
     """
     if len(set(classes)) < len(classes):
         raise ValueError(f"The config lists a class twice: {classes}.")
     if isinstance(ignore, str) or isinstance(omit, str):
         raise ValueError("ignore_classes and omit_classes must be lists of names.")
-    ignored, unwanted = set(map(name_key, ignore)), set(map(name_key, [*ignore, *omit]))
-    if both := [name for name in classes if name_key(name) in unwanted]:
-        raise ValueError(f"The class {both[0]!r} cannot be both learnt and left out.")
-    counts = {n: count for n, count in labels.class_counts().items() if name_key(n) not in unwanted}
+    ignored, excluded = set(map(name_key, ignore)), set(map(name_key, [*ignore, *omit]))
+    if both := [name for name in classes if name_key(name) in excluded]:
+        raise ValueError(f"The class {both[0]!r} cannot be both trained on and left out.")
+    counts = {n: count for n, count in labels.class_counts().items() if name_key(n) not in excluded}
     places = {}
     for name in labels.category_ids:
-        alike = [name] if name in classes else [c for c in classes if name_key(c) == name_key(name)]
-        if len(alike) > 1:
-            raise LabelError(labels.source, f"class {name!r}", f"it could be any of {alike}.")
-        if alike:
-            places[name] = classes.index(alike[0])
+        matching = (
+            [name] if name in classes else [c for c in classes if name_key(c) == name_key(name)]
+        )
+        if len(matching) > 1:
+            raise LabelError(labels.source, f"class {name!r}", f"it could be any of {matching}.")
+        if matching:
+            places[name] = classes.index(matching[0])
 
-    lacking = [name for place, name in enumerate(classes) if place not in places.values()]
+    unmatched = [name for place, name in enumerate(classes) if place not in places.values()]
     for name in sorted(counts.keys() - places.keys()):
-        if close := difflib.get_close_matches(name, lacking, n=1, cutoff=0.8):
-            cause = f"the config lacks it, but has {close[0]!r}. Spell the two alike."
+        if close := difflib.get_close_matches(name, unmatched, n=1, cutoff=0.8):
+            cause = f"the config lacks it, but has {close[0]!r}. Use the same spelling in both."
             raise LabelError(labels.source, f"class {name!r}", cause)
         labels.notes[f"boxes of {name!r}, which the config lacks, left out"] = counts[name]
     if counts and not counts.keys() & places.keys():
         cause = f"none of its classes, {sorted(counts)}, is in the config's metainfo.classes."
         raise LabelError(labels.source, "", cause)
-    labels.notes += Counter({"classes of the config that the file lacks": len(lacking)})
+    labels.notes += Counter({"classes of the config that the file lacks": len(unmatched)})
     return ClassMap(
         places, {n for n in labels.category_ids if name_key(n) in ignored}, len(classes)
     )
 
 
 def require_same_order(trained: Sequence[str] | None, configured: Sequence[str] | None) -> None:
-    """Raise ``ValueError`` if a model would call a class by the name of another."""
+    """Raise ``ValueError`` if the config has a class of the checkpoint at another index."""
     if not trained or not configured or len(trained) != len(configured):
         return
     known = set(map(name_key, trained))
-    for own, name in zip(trained, configured, strict=True):
-        if name_key(name) in known and name_key(name) != name_key(own):
+    for trained_name, name in zip(trained, configured, strict=True):
+        if name_key(name) in known and name_key(name) != name_key(trained_name):
             raise ValueError(
-                f"The config has {name!r} where the checkpoint has {own!r}. "
+                f"The config has {name!r} where the checkpoint has {trained_name!r}. "
                 f"Set metainfo.classes to the checkpoint's order: {tuple(trained)}."
             )

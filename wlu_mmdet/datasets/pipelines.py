@@ -1,4 +1,4 @@
-"""Find things in a config's data settings."""
+"""Look up datasets, transforms and classes in a config."""
 
 import re
 from collections.abc import Sequence
@@ -8,16 +8,18 @@ from mmengine.config import Config, ConfigDict
 
 
 def leaves(settings: ConfigDict) -> list[ConfigDict]:
-    """List the datasets of a dataloader, inside any wrappers that join, repeat or mix them."""
+    """Return the dataset configs of a dataloader, without wrappers such as ``ConcatDataset``."""
     inner = [settings["dataset"]] if "dataset" in settings else settings.get("datasets")
-    return [leaf for each in inner for leaf in leaves(each)] if inner else [settings]
+    return [leaf for child in inner for leaf in leaves(child)] if inner else [settings]
 
 
 def innermost(dataloader: ConfigDict) -> ConfigDict:
+    """Return the first dataset config of a dataloader, without its wrappers."""
     return leaves(dataloader)[0]
 
 
 def inference_loader(cfg: Config) -> ConfigDict:
+    """Return the config of the test dataloader, or else of the validation dataloader."""
     if not (dataloader := cfg.get("test_dataloader") or cfg.get("val_dataloader")):
         raise ValueError("The config has no test_dataloader, which says how to resize images.")
     return dataloader
@@ -35,7 +37,7 @@ def resizing_steps(cfg: Config) -> list[ConfigDict]:
 
 
 def loading_options(cfg: Config) -> dict[str, Any]:
-    """Return those options of the test pipeline's first step that can change an image's pixels."""
+    """Return the options of the test pipeline's loading step that can change an image's pixels."""
     steps = inference_pipeline(cfg)
     first = steps[0] if steps and "Load" in str(steps[0]["type"]) else {}
     harmless = ("type", "_scope_", "backend_args", "file_client_args", "to_float32", "ignore_empty")
@@ -43,4 +45,5 @@ def loading_options(cfg: Config) -> dict[str, Any]:
 
 
 def configured_classes(cfg: Config) -> Sequence[str] | None:
+    """Return ``metainfo.classes`` of the test dataset, or None if the config does not set it."""
     return (innermost(inference_loader(cfg)).get("metainfo") or {}).get("classes")

@@ -1,4 +1,4 @@
-"""Steps of a data pipeline."""
+"""Transforms for a data pipeline."""
 
 import numpy as np
 from mmcv.transforms import LoadImageFromFile
@@ -23,7 +23,7 @@ class LoadImageAnyDepth(LoadImageFromFile):
 
 @TRANSFORMS.register_module()
 class CropNearObject(RandomCrop):
-    """``RandomCrop`` that holds the centre of a random object, for large, sparse images."""
+    """``RandomCrop`` that always contains the centre of an object. For large, sparse images."""
 
     def transform(self, results: dict) -> dict | None:
         centres = results["gt_bboxes"].centers.numpy()
@@ -35,6 +35,6 @@ class CropNearObject(RandomCrop):
     def _rand_offset(self, margin: tuple[int, int]) -> tuple[int, int]:
         if self._centre is None:
             return super()._rand_offset(margin)
-        within = np.random.uniform(0.05, 0.95, 2) * self.crop_size[::-1]
-        top, left = np.clip(self._centre - within, 0, margin).astype(int).tolist()
+        centre_in_crop = np.random.uniform(0.05, 0.95, 2) * self.crop_size[::-1]
+        top, left = np.clip(self._centre - centre_in_crop, 0, margin).astype(int).tolist()
         return top, left

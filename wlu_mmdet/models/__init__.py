@@ -1,4 +1,4 @@
-"""The losses, the head and the detector that configs name."""
+"""The detector, backbones, head and losses that configs can name."""
 
 from .darknet.network import DarknetNetwork
 from .detector import WLUDetector

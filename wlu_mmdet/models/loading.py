@@ -1,8 +1,8 @@
-"""The one rule for checkpoints that do not fit a model.
+"""Detect checkpoints that do not fit a model.
 
-Such a checkpoint is a fine start for training, so loading it is no error. But until the model has
-trained, it refuses to predict with any weight that the last checkpoint did not fill. MMEngine
-would log a line, and return junk.
+Such a checkpoint is a valid start for training, so loading it is not an error. But until the model
+has been trained, prediction raises an error if the last checkpoint left any weight unloaded.
+MMEngine would only log a warning, and predict with random weights.
 """
 
 import re
@@ -13,7 +13,7 @@ from torch import nn
 
 
 class LoadCheck:
-    """Watches what is loaded into ``module``."""
+    """Records which parameters of ``module`` the last checkpoint failed to load."""
 
     def __init__(self, module: nn.Module) -> None:
         self.clear()
@@ -31,25 +31,28 @@ class LoadCheck:
         self.names = {prefix + name for name, _ in module.named_parameters()}
 
     def require_filled(self) -> None:
-        """Raise ``RuntimeError`` if the last checkpoint left out a weight, or had another shape."""
+        """Raise ``RuntimeError`` if a weight was missing or of another shape in the checkpoint."""
         if not self.names:
             return
-        faults = [f"It lacks {name}." for name in self.missing if name in self.names]
+        problems = [f"It lacks {name}." for name in self.missing if name in self.names]
         for error in self.errors:
             name, _, shapes = error.removeprefix("size mismatch for ").partition(": ")
             if name in self.names:
-                faults.insert(0, f"{name} has another shape: {shapes}")
-        if faults:
+                problems.insert(0, f"{name} has another shape: {shapes}")
+        if problems:
             raise RuntimeError(
-                f"The checkpoint does not fit the config. {faults[0]} Is it of another head, or "
+                f"The checkpoint does not fit the config. {problems[0]} Is it of another head, or "
                 "another number of classes? Use its own config, or train from it with load_from."
             )
         self.clear()
 
 
 def class_counts(model: nn.Module) -> list[tuple[str, int]]:
-    """List the heads that classify final boxes, with their numbers of classes."""
+    """Return the name and the number of classes of each head that classifies final boxes."""
     if isinstance(model, RPN) or hasattr(model, "language_model"):
-        return []  # proposals have no class, and a prompt brings its own
-    heads = [each for each in model.named_modules() if re.search(r"bbox_head(\.\d+)?$", each[0])]
-    return [(name, head.num_classes) for name, head in heads if hasattr(head, "num_classes")]
+        return []  # proposals have no class, and a text prompt defines the classes
+    return [
+        (name, module.num_classes)
+        for name, module in model.named_modules()
+        if re.search(r"bbox_head(\.\d+)?$", name) and hasattr(module, "num_classes")
+    ]

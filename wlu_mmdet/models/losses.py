@@ -14,13 +14,13 @@ from .likelihood import (
 
 
 class LikelihoodLoss(nn.Module):
-    """Base of the box losses that ``GaussianYOLOV3Head`` takes. Subclasses give ``elementwise``.
+    """Base class of the box losses of ``GaussianYOLOV3Head``. Subclasses define ``elementwise``.
 
     Args:
         reduction: ``"none"``, ``"mean"`` or ``"sum"``. YOLOv3's configs sum their other losses.
         loss_weight: A factor on the result.
-        beta: Weigh each term by its variance to this power, without a gradient through the weight
-            (beta-NLL; Seitzer et al., 2022). That keeps certain boxes from drowning out the rest.
+        beta: Weight each term by ``variance.detach() ** beta`` (beta-NLL; Seitzer et al., 2022).
+            This keeps boxes with a small variance from dominating the gradient.
     """
 
     def __init__(self, reduction: str = "sum", loss_weight: float = 1.0, beta: float = 0) -> None:
@@ -30,6 +30,7 @@ class LikelihoodLoss(nn.Module):
         self.beta = beta
 
     def elementwise(self, mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+        """Return the unreduced loss, in the shape of the inputs."""
         raise NotImplementedError
 
     def forward(
@@ -42,16 +43,24 @@ class LikelihoodLoss(nn.Module):
         reduction_override: str | None = None,
         outputs: Tensor | None = None,
     ) -> Tensor:
-        """Weigh and reduce the elementwise loss. An ``avg_factor`` divides its sum.
+        """Return the weighted and reduced loss.
 
-        Given the network's ``outputs`` behind the means, those learn by ``standardised_pull``,
-        and only the variances by the loss's own gradient. The value is the same.
+        Args:
+            mean: (N, D) predicted means.
+            variance: (N, D) predicted variances.
+            target: (N, D).
+            weight: A weight for each term, broadcastable to (N, D).
+            avg_factor: If given, the sum of the terms is divided by this number.
+            reduction_override: Replaces ``reduction`` for this call.
+            outputs: (N, D) the network outputs that ``mean`` was computed from. If given, their
+                gradient comes from ``standardised_pull``, and only the variances get the true
+                gradient of the loss. The value of the loss does not change.
         """
         reduction = reduction_override or self.reduction
         if avg_factor is not None and reduction == "sum":
             reduction = "mean"
         elif avg_factor is None and reduction == "mean" and not mean.numel():
-            reduction = "sum"  # the mean of nothing is NaN
+            reduction = "sum"  # the mean of an empty tensor is NaN
         loss = self.elementwise(mean if outputs is None else mean.detach(), variance, target)
         if self.beta:
             loss = loss * variance.detach() ** self.beta
@@ -65,6 +74,7 @@ class NLLTanhLoss(LikelihoodLoss):
     """YOLO-wLU's loss: -ln tanh(p), where p is the Gaussian density of the target."""
 
     def elementwise(self, mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+        """Return -ln tanh(p) for each element."""
         return nll_tanh(mean, variance, target)
 
 
@@ -73,20 +83,23 @@ class GaussianNLLLoss(LikelihoodLoss):
     """Gaussian YOLOv3's loss: -ln p, where p is the Gaussian density of the target."""
 
     def elementwise(self, mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+        """Return -ln p for each element."""
         return -gaussian_log_density(mean, variance, target)
 
 
 @MODELS.register_module()
 class LaplaceNLLLoss(LikelihoodLoss):
-    """-ln p, where p is the Laplace density of the target. Outliers pull no harder than others."""
+    """-ln p, where p is the Laplace density of the target. It is robust to outliers."""
 
     def elementwise(self, mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+        """Return -ln p for each element."""
         return -laplace_log_density(mean, variance, target)
 
 
 @MODELS.register_module()
 class KLLoss(LikelihoodLoss):
-    """Softer-NMS's loss. Up to an error of 1, it is ``GaussianNLLLoss`` less a constant."""
+    """Softer-NMS's loss. For residuals up to 1, it equals ``GaussianNLLLoss`` minus a constant."""
 
     def elementwise(self, mean: Tensor, variance: Tensor, target: Tensor) -> Tensor:
+        """Return :func:`kl_smooth_l1` for each element."""
         return kl_smooth_l1(mean, variance, target)

@@ -17,14 +17,14 @@ def _conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> ConvModu
 
 @MODELS.register_module()
 class TinyPyramid(BaseModule):
-    """A few plain convolutions, down to a coarse stride and back up to stride 8.
+    """A small feature pyramid of plain convolutions, whose finest output has stride 8.
 
-    On a CPU, small networks spend most of their time on their finest maps and on the overhead
-    of each layer. So this one starts with 4 x 4 patches, and has few, dense layers.
+    On a CPU, small networks spend most of their time on the finest maps and on per-layer overhead.
+    This network therefore starts with 4 x 4 patches, and has only a few, dense layers.
 
     Args:
-        channels: At strides 4, 8, 16 and so on.
-        out_strides: The maps to return, in this order. The finest is 8.
+        channels: The number of channels at strides 4, 8, 16 and so on.
+        out_strides: The strides of the maps to return, in order. The smallest allowed is 8.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class TinyPyramid(BaseModule):
         self.merge = nn.ModuleList(_conv(width, width) for width in channels[1:-1])
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Return one feature map for each of ``out_strides``, for (B, 3, H, W) images."""
         x, maps = self.stem(images), []
         for down, refine in zip(self.down, self.refine, strict=True):
             x = down(x)

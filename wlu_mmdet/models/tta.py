@@ -18,9 +18,9 @@ _FLIPPED_EDGES = dict(horizontal=[2, 1, 0, 3], vertical=[0, 3, 2, 1], diagonal=[
 
 @MODELS.register_module()
 class WLUTTAModel(DetTTAModel):
-    """``DetTTAModel`` that keeps the uncertainty, and takes the plugin's ``nms`` types.
+    """``DetTTAModel`` that keeps the uncertainty, and accepts the plugin's ``nms`` types.
 
-    It drops what a calibration adds, which does not hold for the merged boxes.
+    Calibrated intervals and probabilities are dropped: they are not valid for merged boxes.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -31,9 +31,8 @@ class WLUTTAModel(DetTTAModel):
         detections = InstanceData.cat(list(map(_unflipped, data_samples)))
         detections = (self.merge.suppressor or NMS())(detections)
         merged = data_samples[0]
-        merged.pred_instances = detections[
-            : self.merge.max_per_img if self.merge.max_per_img >= 0 else None
-        ]
+        limit = self.merge.max_per_img
+        merged.pred_instances = detections[: limit if limit >= 0 else None]
         merged.pop("intervals", None)
         return merged
 

@@ -1,4 +1,4 @@
-"""A small network that predicts the errors of a frozen detector's edges."""
+"""A small network that predicts the residuals of a frozen detector's box edges."""
 
 import math
 from collections.abc import Sequence
@@ -11,19 +11,22 @@ from ..core.boxes import border_margins, edge_sizes, per_edge
 from ..postprocess import BoxTable
 
 BRANCH_COLUMNS = frozenset({"edge_stds", "shifts"})
-_GEOMETRY = 11  # columns of `geometry`
-_LOG_SCALES = (math.log(0.002), math.log(2.0))  # as shares of the box's size
+_GEOMETRY = 11  # the number of columns that `geometry` returns
+_LOG_SCALES = (math.log(0.002), math.log(2.0))  # the range of ln(Laplace scale / box size)
 
 
 @MODELS.register_module()
 class VarianceBranch(nn.Module):
-    """For each edge of a candidate, a Laplace distribution of its error over the box's size.
+    """Predicts a Laplace distribution of residual / box size for each edge of a candidate.
 
-    It reads the head's input at the candidate's cell, and the candidate's box, score and class.
-    ``wlu upgrade`` adds and fits it. Training the detector does not, and makes it outdated.
+    The inputs are the head's input features at the candidate's cell, and the candidate's box, score
+    and class. ``wlu upgrade`` adds and fits the branch. Training the detector does not update the
+    branch, which must then be fitted again.
 
     Args:
-        in_channels: Of each level of the head's input.
+        in_channels: The number of channels of each level of the head's input.
+        num_classes: The detector's number of classes.
+        channels: The width of the hidden layers.
     """
 
     def __init__(self, in_channels: Sequence[int], num_classes: int, channels: int = 48) -> None:
@@ -49,17 +52,25 @@ class VarianceBranch(nn.Module):
     def forward(
         self, features: Sequence[Tensor], candidates: BoxTable, extents: Tensor
     ) -> BoxTable:
-        """Add ``edge_stds``, and ``shifts`` that would correct each edge, in input pixels.
+        """Predict the uncertainty of each candidate's edges.
 
         Args:
+            features: (B, C, H, W) the head's input on each level.
+            candidates: N boxes with ``cells`` and ``origins``.
             extents: (B, 4) each image's width, height, width and height.
+
+        Returns:
+            The candidates with (N, 4) ``edge_stds`` and ``shifts``, the expected residuals, in
+            input pixels. Any earlier ``edge_stds`` are kept as ``head_stds``.
         """
         maps = zip(self.levels, features, strict=True)
         cells = torch.cat([level(x.float().flatten(2).transpose(1, 2)) for level, x in maps], dim=1)
-        seen = cells.flatten(0, 1).index_select(
+        cell_features = cells.flatten(0, 1).index_select(
             0, candidates.images * cells.size(1) + candidates.require("cells")
         )
-        shifts, scales = self.distribution(seen, geometry(candidates, extents), candidates.labels)
+        shifts, scales = self.distribution(
+            cell_features, geometry(candidates, extents), candidates.labels
+        )
         sizes = edge_sizes(candidates.bboxes)
         return candidates.replace(
             shifts=shifts * sizes,
@@ -67,18 +78,34 @@ class VarianceBranch(nn.Module):
             head_stds=candidates.edge_stds,
         )
 
-    def distribution(self, seen: Tensor, geometry: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return (N, 4) locations and scales, given what ``levels`` made of the features."""
-        outputs = self.layers(self.classes(labels).add_(seen).add_(self.geometry(geometry))).float()
-        # The constants start an unfitted branch near typical errors.
+    def distribution(
+        self, cell_features: Tensor, geometry: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the (N, 4) Laplace locations and (N, 4) scales, relative to the box size.
+
+        Args:
+            cell_features: (N, channels) the output of ``levels`` at each candidate's cell.
+            geometry: (N, 11) the result of :func:`geometry`.
+            labels: (N,) class indices.
+        """
+        outputs = self.layers(
+            self.classes(labels).add_(cell_features).add_(self.geometry(geometry))
+        ).float()
+        # With these constants, an unfitted branch predicts residuals of a typical size.
         return 0.1 * outputs[:, :4], (outputs[:, 4:] - 2.5).clamp(*_LOG_SCALES).exp()
 
 
 def geometry(candidates: BoxTable, extents: Tensor) -> Tensor:
-    """Describe each box's size, its place about its cell and in the image, and its score."""
+    """Return (N, 11) features of the candidates, given (B, 4) image sizes as w, h, w, h.
+
+    The columns are 4 distances to the image border and 4 edge offsets from the cell's centre, both
+    relative to the box size, and the logarithms of the width, the height and the score.
+    """
     boxes = candidates.bboxes
     sizes = edge_sizes(boxes).clamp(1, 1e4)
     margins = (border_margins(boxes, extents.index_select(0, candidates.images)) / sizes * 4).tanh()
     offsets = ((boxes - per_edge(candidates.require("origins"))) / sizes).clamp(-2, 2)
-    amounts = torch.cat([sizes[:, :2], candidates.scores.clamp(min=1e-4).unsqueeze(1)], dim=1)
-    return torch.cat([margins, offsets, amounts.log()], dim=1)
+    size_and_score = torch.cat(
+        [sizes[:, :2], candidates.scores.clamp(min=1e-4).unsqueeze(1)], dim=1
+    )
+    return torch.cat([margins, offsets, size_and_score.log()], dim=1)

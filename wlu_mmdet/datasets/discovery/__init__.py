@@ -1,8 +1,10 @@
 """Find a dataset's label files, their images and their splits.
 
-The files are listed once (``listing``). A label finds its image by the longest matching end of its
-path (``index``, ``pairing``). Splits come from lists (``manifests``, ``lists``), or else from names
-(``words``). ``layout`` joins those steps, and ``loading`` hands the result to the parsers.
+1. ``listing`` lists the dataset's files once.
+2. ``index`` and ``pairing`` match a label file to the image with the longest common path suffix.
+3. ``manifests`` and ``lists`` read the splits from ``data.yaml`` or from lists of images. Without
+   those, ``words`` infers the splits from the names of files and folders.
+4. ``layout`` combines these steps, and ``loading`` passes the result to the parsers.
 """
 
 from .loading import read_labels

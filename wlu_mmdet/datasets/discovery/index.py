@@ -1,4 +1,4 @@
-"""Find an image by the longest matching end of a path."""
+"""Find the image that shares the longest path suffix with a given path."""
 
 import functools
 import itertools
@@ -15,16 +15,18 @@ from .listing import is_below, some
 from .words import is_role, split_of
 
 Key = tuple[str, ...]
-_SUFFIXES = (".txt", ".xml")  # of labels, which a list may name in place of their images
+_SUFFIXES = (".txt", ".xml")  # a list may name label files instead of images
 
 
 def written_path(text: str) -> PurePosixPath:
-    """Read a path that any system may have written."""
+    """Return the path in ``text``, which may have POSIX or Windows separators."""
     return PurePosixPath(text.replace("\\", "/"))
 
 
 def key_of(path: PurePath) -> Key:
-    """What the paths of an image and of its labels have in common.
+    """Return the parts of a path that an image and its label file have in common.
+
+    The key is case-folded, and lacks the file extension and folders such as ``labels``.
 
     >>> key_of(PurePath("Train/labels/a.txt")) == key_of(PurePath("train/JPEGImages/a.JPG"))
     True
@@ -44,7 +46,7 @@ def _folded(name: str) -> str:
 
 
 class Index:
-    """The images of a dataset in ``root``, under every end of their paths."""
+    """The images of the dataset in ``root``, indexed by every suffix of their ``key_of``."""
 
     def __init__(self, images: Iterable[Path], root: Path) -> None:
         self.root = root
@@ -55,42 +57,50 @@ class Index:
                 self._ends[key[start:]].append(image)
 
     def matches(self, path: PurePath) -> tuple[int, list[Path]]:
-        """Return the length of the longest end of ``path`` that images share, and those images."""
+        """Return the length of the longest path suffix that matches any image, and those images."""
         key = key_of(path)
         for start in range(len(key)):
             if images := self._ends.get(key[start:]):
                 return len(key) - start, images
         return 0, []
 
-    def find(self, path: PurePath, asker: Path, split: str | None = None) -> Path | None:
-        """Return the image that the file ``asker``, of ``split``, means by ``path``.
+    def find(self, path: PurePath, referrer: Path, split: str | None = None) -> Path | None:
+        """Return the image that ``path`` refers to, or None if no image matches.
 
-        Of images that match equally far, take the one of that split, nearest to the asker, where
-        images belong, and spelt most alike. Raise ``LabelError`` if that leaves several.
+        If several images match equally well, prefer in this order: an image of the same split,
+        one nearest to ``referrer``, the most similar spelling, and one in an ``images`` folder.
+
+        Args:
+            path: The path of a label file, or an image path that a label file or list contains.
+            referrer: That label file or list.
+            split: The split of ``referrer``, if known.
+
+        Raises:
+            LabelError: If several images still tie.
         """
         images = self.matches(path)[1]
         if len(images) < 2:
             return images[0] if images else None
-        home = key_of(asker)[:-1]
+        referrer_folders = key_of(referrer)[:-1]
 
         def rank(image: Path) -> tuple[int, ...]:
-            folders, own = self.folders(image), key_of(image)[:-1]
+            folders, image_folders = self.folders(image), key_of(image)[:-1]
             return (
                 bool(split) and split_of(folders) == split,
-                sum(itertools.takewhile(bool, map(operator.eq, home, own))),
+                sum(itertools.takewhile(bool, map(operator.eq, referrer_folders, image_folders))),
                 image.name.lower() == path.name.lower(),
                 image.stem == path.stem,
                 image.parts[-len(path.parts) :] == path.parts and len(path.parts) > 1,
-                own == home,
+                image_folders == referrer_folders,
                 any(is_role(name) and "im" in name.lower() for name in folders),
             )
 
         ranks = list(map(rank, images))
         highest = max(ranks)
-        best = [image for image, own in zip(images, ranks, strict=True) if own == highest]
+        best = [image for image, score in zip(images, ranks, strict=True) if score == highest]
         if len(best) > 1:
             cause = f"its image could be any of {some(best)}. Give --images, or rename all but one."
-            raise LabelError(asker, "" if path == asker else str(path), cause)
+            raise LabelError(referrer, "" if path == referrer else str(path), cause)
         return best[0]
 
     def folders(self, path: Path) -> Key:

@@ -1,4 +1,4 @@
-"""Which label file belongs to which image, and which image to which split."""
+"""Assign label files to images, and images to splits."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,24 +18,29 @@ _FORMATS = {".xml": "Pascal VOC", ".txt": "YOLO"}
 
 @dataclass
 class Layout:
-    """Where the files of a Pascal VOC or YOLO dataset are. None of its labels is parsed yet."""
+    """The files of a Pascal VOC or YOLO dataset, before any labels are parsed."""
 
     source: Path
     listing: Listing
     manifest: Manifest | None = None
-    suffix: str = ""  # of its label files
-    pairs: dict[Path, Path] = field(default_factory=dict)  # each labelled image, with its file
-    splits: dict[str, list[Path]] = field(default_factory=dict)  # the images of each
-    lists: list[Path] = field(default_factory=list)  # that were read
+    suffix: str = ""  # of the label files: ".xml" or ".txt"
+    pairs: dict[Path, Path] = field(default_factory=dict)  # image -> label file
+    splits: dict[str, list[Path]] = field(default_factory=dict)  # split -> images
+    lists: list[Path] = field(default_factory=list)  # the image lists that were read
     reasons: dict[Path, str] = field(default_factory=dict)  # why a file is in no split
     notes: list[str] = field(default_factory=list)
 
 
 def find_layout(source: Path, listing: Listing, whole: bool = False) -> Layout:
-    """Lay out a folder, a manifest or a list of images.
+    """Return the layout of a Pascal VOC or YOLO dataset.
 
     Args:
-        whole: Take all of a folder as ``train``, whatever splits it has.
+        source: A folder, a manifest or a list of images.
+        listing: The dataset's files.
+        whole: Put all images of a folder into ``train``, even if the folder has splits.
+
+    Raises:
+        LabelError: If there are no labelled images.
     """
     layout = Layout(source, listing)
     if source.is_dir():
@@ -49,9 +54,9 @@ def find_layout(source: Path, listing: Listing, whole: bool = False) -> Layout:
         raise LabelError(source, "", "it is not COCO JSON, Pascal VOC or YOLO labels.")
     layout.lists = [path for _, path in lists]
     if not listing.images():
-        _imagine_images(listing)
+        _add_placeholder_images(listing)
     listed, index = read_lists(lists, listing, layout.notes)
-    others = _pair(layout, index, whole)
+    in_other_format = _pair(layout, index, whole)
 
     if source.is_dir():
         images = _images_of_folder(layout, listed, whole)
@@ -60,7 +65,7 @@ def find_layout(source: Path, listing: Listing, whole: bool = False) -> Layout:
     else:
         splits = listed
     for split, images in splits.items():
-        if usable := _usable(layout, split, images, others):
+        if usable := _usable(layout, split, images, in_other_format):
             layout.splits[split] = usable
     if not layout.splits:
         raise LabelError(source, "", " ".join(["no labelled images were found.", *layout.notes]))
@@ -70,19 +75,24 @@ def find_layout(source: Path, listing: Listing, whole: bool = False) -> Layout:
 def assign_splits(
     named: Mapping[Path, str | None], listed: Mapping[str, Sequence[Path]]
 ) -> dict[str, list[Path]]:
-    """Give images the split of their list, or else of their name.
+    """Return the images of each split. Image lists take priority over folder names.
 
-    Those with neither are for training only if no others are: they may be copies of test images.
+    An image that is in no list and whose path names no split may be a copy of a test image. It
+    goes into ``train`` only if no list or folder name gives training images.
+
+    Args:
+        named: Every image, with the split that its path names, or None.
+        listed: The images of each split that has a list.
     """
     splits = defaultdict(list)
     for split, images in listed.items():
         if known := [image for image in images if image in named]:
             splits[split] = known
-    with_list, taken = set(splits), {image for images in splits.values() for image in images}
+    listed_splits, taken = set(splits), {image for images in splits.values() for image in images}
     rest = {image: split for image, split in named.items() if image not in taken}
-    unnamed = None if "train" in rest.values() else "train"
-    for image, own in rest.items():
-        if (chosen := own or unnamed) and chosen not in with_list:
+    default_split = None if "train" in rest.values() else "train"
+    for image, named_split in rest.items():
+        if (chosen := named_split or default_split) and chosen not in listed_splits:
             splits[chosen].append(image)
     return dict(splits)
 
@@ -92,23 +102,23 @@ def _named_split(source: Path, *paths: Path | None) -> str | None:
     return next(filter(None, map(split_of, below)), None)
 
 
-def _imagine_images(listing: Listing) -> None:
-    """VOC labels can be evaluated without their images, under the names that they give them."""
+def _add_placeholder_images(listing: Listing) -> None:
+    """Add the image paths that VOC files name, so that labels can be evaluated without images."""
     for file in listing.with_suffix(".xml"):
         if name := written_path(written_name(file)).name:
             listing.files[(listing.folder or file.parent) / name] = None
 
 
 def _pair(layout: Layout, index: Index, whole: bool) -> set[Path]:
-    """Pair the files of the format that labels the most images. Return those of the other."""
+    """Choose VOC or YOLO, and fill ``layout.pairs``. Return the images labelled in the other."""
     source, not_labels = layout.source, set(layout.lists)
     voc_first = source.is_dir() or "ImageSets" in source.parts[-3:]
     found = {}
     for suffix in _FORMATS if voc_first else reversed(_FORMATS):
         files = layout.listing.with_suffix(suffix)
         files = [file for file in files if file not in not_labels and not _is_about_dataset(file)]
-        own = [file for file in files if is_below(file, source)]
-        found[suffix] = pair_files(own or files, index, layout.reasons)
+        inside = [file for file in files if is_below(file, source)]
+        found[suffix] = pair_files(inside or files, index, layout.reasons)
     by_count = source.is_dir() and not whole
     layout.suffix = max(found, key=lambda s: len(found[s]) if by_count else bool(found[s]))
     layout.pairs = found.pop(layout.suffix)
@@ -124,7 +134,7 @@ def _is_about_dataset(file: Path) -> bool:
 
 
 def _images_of_folder(layout: Layout, listed: Mapping[str, list[Path]], whole: bool) -> list[Path]:
-    """List a folder's labelled images, and those that lie or are listed with them."""
+    """Return a folder's labelled images, and the unlabelled images beside them or in its lists."""
     source, given = layout.source, layout.listing.folder
     labelled = {i for i, f in layout.pairs.items() if is_below(i, source) or is_below(f, source)}
     folders = {image.parent for image in labelled}
@@ -142,17 +152,21 @@ def _images_of_folder(layout: Layout, listed: Mapping[str, list[Path]], whole: b
     return sorted(filter(belongs, layout.listing.images()), key=lambda image: image.parts)
 
 
-def _usable(layout: Layout, split: str, images: Iterable[Path], others: set[Path]) -> list[Path]:
-    """Keep the labelled images of a split, and in YOLO, those that have no file for being empty."""
-    real: dict[Path, Path] = {}
+def _usable(
+    layout: Layout, split: str, images: Iterable[Path], in_other_format: set[Path]
+) -> list[Path]:
+    """Return a split's labelled images and, for YOLO, the background images without a file."""
+    resolved: dict[Path, Path] = {}
     kept: dict[tuple[Path, str], Path] = {}
     for image in images:
-        if image not in layout.pairs and (layout.suffix == ".xml" or image in others):
+        if image not in layout.pairs and (layout.suffix == ".xml" or image in in_other_format):
             layout.reasons[image] = f"images without a {_FORMATS[layout.suffix]} file"
             continue
-        folder = real.get(image.parent) or real.setdefault(image.parent, image.parent.resolve())
+        folder = resolved.get(image.parent) or resolved.setdefault(
+            image.parent, image.parent.resolve()
+        )
         if kept.setdefault((folder, image.name), image) != image:
-            layout.reasons[image] = "images that a link to their folder repeats"
+            layout.reasons[image] = "duplicate images, found again through a link to their folder"
     if not any(image in layout.pairs for image in kept.values()):
         layout.reasons |= dict.fromkeys(kept.values(), f"`{split}` images, none with labels")
         return []

@@ -8,36 +8,39 @@ from pathlib import Path
 from ..formats.reading import IMAGE_SUFFIXES, files_in
 from .words import is_role, is_split
 
-# Files that are plainly neither images nor labels, and need no word when they are not read.
+# Suffixes of files that are neither images nor labels. Unused files of these are not reported.
 _QUIET = {"", ".cache", ".cfg", ".data", ".labels", ".log", ".md", ".names", ".pth", ".py", ".yaml"}
 
 
 def absolute(path: Path) -> Path:
-    """Make a path absolute without following its links, whose own names may say a split."""
+    """Return an absolute path, without resolving links: the name of a link may give a split."""
     return Path(os.path.normpath(path.absolute()))
 
 
 def is_image(path: Path) -> bool:
+    """Return whether a path has the suffix of an image file."""
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def is_below(path: Path, folder: Path) -> bool:
-    """``Path.is_relative_to``, at a tenth of its cost."""
+    """Return ``path.is_relative_to(folder)``, but about ten times faster."""
     return path.parts[: len(folder.parts)] == folder.parts
 
 
 def root_of(folder: Path) -> Path:
-    """Climb out of folders such as ``labels/train``, to the dataset that they are part of."""
+    """Return the dataset's root: ``folder`` without trailing parts such as ``labels/train``."""
     while is_role(folder.name) or is_split(folder.name):
         folder = folder.parent
     return folder
 
 
 class Listing:
-    """The files below ``source``, or beside it, and the other parts of its dataset.
+    """All files of the dataset that ``source`` belongs to.
 
     Args:
-        folder: Where the images are, if not among those files.
+        source: A folder, which is listed recursively, or a file, whose folder is listed. Related
+            folders, such as ``images`` beside ``labels``, are listed too.
+        folder: The image folder, if it is somewhere else.
     """
 
     def __init__(self, source: Path, folder: Path | None = None) -> None:
@@ -55,11 +58,11 @@ class Listing:
                 self._add_parts(start.parent)
 
     def add(self, folder: Path) -> None:
-        """Take in a folder, such as one that a list names, with the other parts of its dataset."""
+        """List a further folder, and the related folders of its dataset."""
         self._add_tree(folder)
         if (root := root_of(folder)) != folder:
             self._add_parts(root)
-        # Such as `labels/day` for `images/day`.
+        # Add parallel folders, such as `labels/day` for `images/day`.
         if role := next((parent for parent in root.parents if is_role(parent.name)), None):
             for other in sorted(role.parent.glob("*")):
                 if is_role(other.name):
@@ -80,14 +83,19 @@ class Listing:
             self.files.update(dict.fromkeys(files_in(folder)))
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
+        """Return the files that have one of these lower-case suffixes, in any case."""
         return [file for file in self.files if file.suffix.lower() in suffixes]
 
     def images(self) -> list[Path]:
+        """Return the image files."""
         return [file for file in self.files if is_image(file)]
 
 
 def account_for(files: Iterable[Path], reasons: Mapping[Path, str]) -> list[str]:
-    """Say why each of these files is in no split, in one line for each reason."""
+    """Return warnings that say why ``files`` are in no split, one warning for each reason.
+
+    A file that is not in ``reasons`` gets a general reason, by its suffix.
+    """
     groups = defaultdict(list)
     for file in files:
         suffix = file.suffix.lower()
@@ -105,6 +113,7 @@ def account_for(files: Iterable[Path], reasons: Mapping[Path, str]) -> list[str]
     ]
 
 
-def some(items: Iterable[object], count: int = 3) -> str:
+def some(items: Iterable[object]) -> str:
+    """Return the first three items, joined by commas, and "..." if there are more."""
     names = list(map(str, items))
-    return ", ".join(names[:count]) + (", ..." if len(names) > count else "")
+    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")

@@ -1,4 +1,4 @@
-"""Lists of the images in a split, as Pascal VOC, Darknet and ``data.yaml`` have them."""
+"""Read the lists of a split's images that Pascal VOC, Darknet and ``data.yaml`` use."""
 
 import os
 import re
@@ -17,19 +17,21 @@ _ROW_OF_NUMBERS = re.compile(rb"\W*\d+([ \t]+[-+.,\deE]+){4}")
 
 
 class ImageList(NamedTuple):
-    name: str  # which says its split
-    path: Path  # a text file, or a folder
+    """A text file that lists the images of a split, or a folder that holds them."""
+
+    name: str  # gives the split, such as "val2017"
+    path: Path
 
 
 def lists_among(listing: Listing) -> list[ImageList]:
-    """Find the text files that are named for a split, and are not an image's labels."""
+    """Return the image lists: text files that are named for a split and are not YOLO labels."""
     stems = {image.stem for image in listing.images()}
     by_folder = defaultdict(list)
     for file in listing.with_suffix(".txt"):
         named = file.stem.lower() in SPLITS or (file.stem not in stems and split_of([file.stem]))
         if named and is_below(file, listing.root) and not _is_labels(file):
             by_folder[file.parent].append(file)
-    # VOC has further lists beside `Main` for its other tasks, and beside `train` for each class.
+    # Skip VOC's lists for other tasks (beside `Main`) and for single classes (`cat_train.txt`).
     return [
         ImageList(file.stem, file)
         for folder, files in by_folder.items()
@@ -45,7 +47,10 @@ def _is_labels(file: Path) -> bool:
 
 
 def lists_of(manifest: Manifest, folder: Path | None, notes: list[str]) -> list[ImageList]:
-    """Find what a manifest names. Of two places, take the one that is the given image folder."""
+    """Return the image lists and folders that a manifest names. Append warnings to ``notes``.
+
+    If an entry can mean several paths, the image folder ``folder`` is preferred.
+    """
     lists = []
     for key, entry in manifest.entries():
         if not (paths := manifest.locate(entry)):
@@ -61,32 +66,45 @@ def lists_of(manifest: Manifest, folder: Path | None, notes: list[str]) -> list[
 def read_lists(
     lists: Sequence[ImageList], listing: Listing, notes: list[str]
 ) -> tuple[dict[str, list[Path]], Index]:
-    """Return the images of each split, and an index of the listing with all that they lead to."""
+    """Read image lists. A ``trainval`` list adds its images to ``train``, except those in ``val``.
+
+    Args:
+        lists: The lists to read.
+        listing: The dataset's files. The folders that the lists refer to are added to it.
+        notes: Receives warnings about missing images.
+
+    Returns:
+        The images of each split, and an index of the images that the lists can refer to.
+    """
     lines = {path: _lines(path, listing.root) for _, path in lists if not path.is_dir()}
-    named = {image.parent for found in lines.values() for image in found.values() if image}
-    named |= {path for _, path in lists if path not in lines}
-    for folder in sorted(named):
+    listed_folders = {image.parent for found in lines.values() for image in found.values() if image}
+    listed_folders |= {path for _, path in lists if path not in lines}
+    for folder in sorted(listed_folders):
         listing.add(folder)
-    places = {*named, listing.folder} if listing.folder else None
-    images = [i for i in listing.images() if not places or any(p in places for p in i.parents)]
+    image_folders = {*listed_folders, listing.folder} if listing.folder else None
+    images = [
+        i
+        for i in listing.images()
+        if not image_folders or any(p in image_folders for p in i.parents)
+    ]
     index = Index(images, listing.root)
 
     splits: dict[str, list[Path]] = defaultdict(list)
-    with_val: list[Path] = []
+    trainval: list[Path] = []
     for name, path in lists:
         split = split_of([name]) or "train"
         if path in lines:
             found = _images_of(path, split, lines[path], index, notes)
         else:
             found = [image for image in images if is_below(image, path)]
-        (with_val if "trainval" in "".join(words(name)) else splits[split]).extend(found)
+        (trainval if "trainval" in "".join(words(name)) else splits[split]).extend(found)
     val = set(splits["val"])
-    splits["train"] += [image for image in with_val if image not in val]
+    splits["train"] += [image for image in trainval if image not in val]
     return {split: list(dict.fromkeys(found)) for split, found in splits.items() if found}, index
 
 
 def _lines(file: Path, root: Path) -> dict[str, Path | None]:
-    """Map each line of a list to its image, if that is just where the line says."""
+    """Map each line of a list to the image at exactly that path, or to None."""
 
     def exact(line: str) -> Path | None:
         if not is_image(written := Path(written_path(line))):

@@ -21,12 +21,14 @@ def read_labels(
     folder: Path | None = None,
     voc_origin: int | None = None,
 ) -> Labels:
-    """Read a COCO file, a VOC or YOLO folder or list of images, or a ``data.yaml``.
+    """Return the labels of one split. No image is opened.
 
     Args:
-        split: The split to take. Without it, all images, or a ``data.yaml``'s ``train``.
-        folder: Where the images are, if not near the labels.
-        voc_origin: Whether VOC corners count from 0 or 1. By default, the whole dataset decides.
+        source: A COCO file, a ``data.yaml``, or a VOC or YOLO folder or list of images.
+        split: The split to read. By default all images, or ``train`` of a ``data.yaml``.
+        folder: The image folder, if it is not near the labels.
+        voc_origin: Whether VOC coordinates start at 0 or 1. By default, this is inferred from
+            all XML files of the dataset.
     """
     source.stat()  # raises if it is missing
     if voc_origin not in (None, 0, 1):
@@ -54,22 +56,25 @@ def read_labels(
     folders = {file.parent for file in files_of(layout, name)}
     used = {file for other in layout.splits for file in files_of(layout, other)}
     beside = [file for file in layout.listing.files if file.parent in folders and file not in used]
-    # A list chooses its images, so the others need no word.
     unused = [f for f in beside if not is_name_list(f) and f not in layout.lists]
     labels.remarks = remarks + layout.notes
-    if source.suffix.lower() != ".txt":
+    if source.suffix.lower() != ".txt":  # an image list leaves out files on purpose
         labels.remarks += account_for(unused, layout.reasons)
     return labels
 
 
 def read_coco(source: Path) -> Labels:
+    """Return the labels in a COCO file, after :func:`drop_stray_boxes`."""
     labels = coco.read(source)
     drop_stray_boxes(labels)
     return labels
 
 
 def divide(labels: Labels, listing: Listing, notes: list[str]) -> dict[str, Labels]:
-    """Divide one COCO file by the lists near it, or by the names of its images' folders."""
+    """Return the splits of one COCO file, from nearby image lists or the images' folder names.
+
+    If those give fewer than two splits, all images are returned as ``train``.
+    """
     listed, index = read_lists(lists_among(listing), listing, notes)
     images = {absolute((labels.folder or listing.root) / i.name): i for i in labels.images}
     named = {path: split_of(index.folders(path)) for path in images}
@@ -83,18 +88,20 @@ def divide(labels: Labels, listing: Listing, notes: list[str]) -> dict[str, Labe
 
 
 def files_of(layout: Layout, split: str) -> list[Path]:
+    """Return the images and the label files of a split."""
     images = layout.splits[split]
     return images + [layout.pairs[image] for image in images if image in layout.pairs]
 
 
 def decide_origin(layouts: Sequence[Layout]) -> tuple[int, str]:
-    """Decide where VOC corners count from, for all splits alike, and say it."""
-    files = dict.fromkeys(file for each in layouts for file in each.listing.with_suffix(".xml"))
+    """Return whether VOC coordinates start at 0 or 1 in all splits, and a message that says why."""
+    files = dict.fromkeys(file for layout in layouts for file in layout.listing.with_suffix(".xml"))
     origin, reason = voc.find_origin(files)
-    return origin, f"VOC corners count from {origin}, since {reason}. `voc_origin` sets that."
+    return origin, f"VOC corners count from {origin}, since {reason}. Set `voc_origin` to override."
 
 
 def read_split(layout: Layout, split: str, voc_origin: int) -> Labels:
+    """Parse the VOC or YOLO files of a split, and return the labels."""
     paths = layout.splits[split]
     folder = _image_folder(paths, layout.listing.folder or layout.listing.root)
     images = [
@@ -113,12 +120,14 @@ def read_split(layout: Layout, split: str, voc_origin: int) -> Labels:
     return labels
 
 
-def _image_folder(images: Sequence[Path], wanted: Path) -> Path:
-    """Return ``wanted``, as the images' paths spell it, or else the folder that holds them all."""
+def _image_folder(images: Sequence[Path], preferred: Path) -> Path:
+    """Return ``preferred`` if it holds all images, perhaps by a link; else their common folder."""
     common = Path(os.path.commonpath(list({image.parent for image in images})))
-    if wanted in (common, *common.parents):
-        return wanted
-    return next((p for p in (common, *common.parents) if p.resolve() == wanted.resolve()), common)
+    if preferred in (common, *common.parents):
+        return preferred
+    return next(
+        (p for p in (common, *common.parents) if p.resolve() == preferred.resolve()), common
+    )
 
 
 def _read_yolo(labels: Labels, files: Sequence[Path | None], layout: Layout) -> None:
@@ -127,16 +136,15 @@ def _read_yolo(labels: Labels, files: Sequence[Path | None], layout: Layout) -> 
         for number, name in names.of(folder).items():
             labels.category_ids.setdefault(name, number)
     rows = [yolo.read(file, names.of(file.parent)) if file else [] for file in files]
-    long = [row for own in rows for row in own if len(row.values) > 4]
-    poses = names.poses or yolo.are_poses(long)
+    long_rows = [row for file_rows in rows for row in file_rows if len(row.values) > 4]
+    poses = names.poses or yolo.are_poses(long_rows)
     if poses is None:
-        labels.notes["rows read as polygons; if they are poses, add kpt_shape to data.yaml"] = len(
-            long
-        )
+        note = "rows read as polygons; if they are poses, add kpt_shape to data.yaml"
+        labels.notes[note] = len(long_rows)
     elif poses and not names.poses:
-        labels.notes["rows read as poses, though no data.yaml gives kpt_shape"] = len(long)
+        labels.notes["rows read as poses, though no data.yaml gives kpt_shape"] = len(long_rows)
     if empty := files.count(None):
         labels.notes["images without a label file, taken to be empty"] = empty
-    for image, own in zip(labels.images, rows, strict=True):
-        image.boxes = [yolo.box_of(row, bool(poses)) for row in own]
+    for image, file_rows in zip(labels.images, rows, strict=True):
+        image.boxes = [yolo.box_of(row, bool(poses)) for row in file_rows]
     labels.relative = True

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,35 +21,39 @@ _NOTHING = ("", "~", "null", "none")
 
 
 class Manifest:
-    """A ``data.yaml``, or the ``.data`` file that it descends from."""
+    """An Ultralytics ``data.yaml`` or a Darknet ``.data`` file."""
 
     def __init__(self, file: Path) -> None:
         self.file, self.settings = file, _settings(file)
         self._bases = [file.parent]
         if file.suffix.lower() == ".data":
-            self._bases.append(file.parent.parent)  # Darknet's paths start where it is run
+            self._bases.append(file.parent.parent)  # Darknet's paths are relative to where it runs
         elif isinstance(path := self.settings.get("path"), str):
             home = written_path(path)
             self._bases = [file.parent / home, file.parent, file.parent / home.name]
 
     def entries(self) -> Iterable[tuple[str, str]]:
-        """Yield the key of each split with each folder or list that it names."""
+        """Yield (key, path) for each folder or image list of each split, as written in the file."""
         for key, value in self.settings.items():
             if key.lower() in SPLITS:
                 yield from ((key, str(v)) for v in (value if isinstance(value, list) else [value]))
 
     def locate(self, entry: str) -> list[Path]:
-        """Return what exists of a path and of its ends, longest first, as Ultralytics takes them.
+        """Return the existing paths that ``entry`` may mean, best first.
 
-        An end must keep the split's name: a missing ``valid/images`` is not ``images``.
+        As in Ultralytics, leading parts of the path may be dropped. The split's name is never
+        dropped: a missing ``valid/images`` must not become ``images``.
         """
         parts = written_path(entry).parts or (".",)
         last = max((i for i, part in enumerate(parts) if is_split(part)), default=len(parts) - 1)
-        ends = [Path(*parts[start:]) for start in range(last + 1)]
-        paths = dict.fromkeys(absolute(base / end) for end in ends for base in self._bases)
+        suffixes = [Path(*parts[start:]) for start in range(last + 1)]
+        paths = dict.fromkeys(
+            absolute(base / suffix) for suffix in suffixes for base in self._bases
+        )
         return list(filter(os.path.exists, paths))
 
     def names(self) -> dict[int, str] | None:
+        """Return the mapping from class numbers to class names, or None if there is none."""
         listed = self.settings.get("names")
         if isinstance(listed, str) and (files := self.locate(listed)) and files[0].is_file():
             listed = _listed_names(files[0])
@@ -67,6 +71,7 @@ class Manifest:
         return {int(key): name for key, name in names.items() if name}
 
     def count(self) -> int | None:
+        """Return the number of classes, ``nc``, or None if the file does not give it."""
         count = self.settings.get("nc")
         if count is not None and not (str(count).isdecimal() and len(count) < 7):
             raise LabelError(self.file, "nc", f"{count!r} is not a number of classes.")
@@ -74,7 +79,7 @@ class Manifest:
 
 
 def _settings(file: Path) -> dict[str, Any]:
-    """Read every value as text, so that a class named ``no`` stays one. Leave out empty ones."""
+    """Return the non-empty settings. Values stay text, so a class named ``no`` is not False."""
     if file.suffix.lower() == ".data":
         pairs = (line.partition("=") for line in read_lines(file))
         settings = {key.strip(): value.strip() for key, _, value in pairs}
@@ -90,7 +95,7 @@ def _settings(file: Path) -> dict[str, Any]:
 
 
 def _manifests(files: Iterable[Path]) -> list[Manifest]:
-    """Open those files that describe classes. Only one with a usual name has to be readable."""
+    """Return the manifests that describe classes. Skip broken ones, unless named in ``_USUAL``."""
     found = []
     for file in files:
         if file.suffix.lower() in MANIFESTS:
@@ -100,26 +105,32 @@ def _manifests(files: Iterable[Path]) -> list[Manifest]:
 
 
 def choose_manifest(files: Iterable[Path], notes: list[str]) -> Path | None:
-    """Return the file that gives a folder's splits, if one does."""
+    """Return the manifest that defines a folder's splits, or None. Append warnings to ``notes``.
+
+    The least deeply nested manifest is preferred, then one with a usual name, then YAML.
+    """
 
     def rank(manifest: Manifest) -> tuple[int, bool, bool]:
         file = manifest.file
         return len(file.parts), file.name.lower() not in _USUAL, file.suffix == ".data"
 
-    def training(manifest: Manifest) -> list[str]:
+    def train_entries(manifest: Manifest) -> list[str]:
         return [entry for key, entry in manifest.entries() if SPLITS[key.lower()] == "train"]
 
-    found = sorted(filter(training, _manifests(files)), key=rank)
+    found = sorted(filter(train_entries, _manifests(files)), key=rank)
     best = [manifest for manifest in found if rank(manifest) == rank(found[0])]
-    usable = [manifest for manifest in best if any(map(manifest.locate, training(manifest)))]
+    usable = [manifest for manifest in best if any(map(manifest.locate, train_entries(manifest)))]
     if not usable:
         notes += [
-            f"{each.file}: its `train` does not exist, so it gives no splits." for each in best
+            f"{manifest.file}: its `train` does not exist, so its splits are not used."
+            for manifest in best
         ]
         return None
     chosen = usable[0]
     if any((m.settings, m.file.parent) != (chosen.settings, chosen.file.parent) for m in usable):
-        cause = f"{some(m.file for m in usable)} each describe a dataset. Give one in its place."
+        cause = (
+            f"{some(m.file for m in usable)} each describe a dataset. Give the path of one of them."
+        )
         raise LabelError(os.path.commonpath([m.file for m in usable]), "", cause)
     if others := [manifest.file for manifest in found if manifest is not chosen]:
         notes.append(f"{chosen.file} is read, and not {some(others)}. Give one to read it instead.")
@@ -127,11 +138,12 @@ def choose_manifest(files: Iterable[Path], notes: list[str]) -> Path | None:
 
 
 def is_name_list(file: Path) -> bool:
+    """Return whether a file is named like a list of class names, such as ``classes.txt``."""
     return file.name.lower() in _USUAL_NAMES or file.suffix.lower() in (".names", ".labels")
 
 
 class ClassNames:
-    """The names for the labels in each folder: the manifest's, or else the nearest ones."""
+    """Finds the class names for YOLO label files: in the manifest, or else in the nearest file."""
 
     def __init__(self, files: Iterable[Path], root: Path, manifest: Manifest | None) -> None:
         above = [file for folder in root.parents[:2] for file in sorted(folder.glob("[!.]*.*"))]
@@ -145,6 +157,7 @@ class ClassNames:
         self.poses = bool(manifest and "kpt_shape" in manifest.settings)
 
     def of(self, folder: Path) -> dict[int, str]:
+        """Return the name of each class number for the label files in ``folder``."""
         if folder not in self._known:
             given = self._manifest and self._manifest.names()
             self._known[folder] = given or self._nearest(folder)
@@ -153,32 +166,34 @@ class ClassNames:
     def _nearest(self, folder: Path) -> dict[int, str]:
         count = self._manifest and self._manifest.count()
         inside = [parent for parent in (folder, *folder.parents) if is_below(parent, self._root)]
-        places = [[file for file in self._files if file.parent == place] for place in inside]
-        places.append([file for file in self._files if is_below(file, self._root)])
+        file_groups = [[f for f in self._files if f.parent == place] for place in inside]
+        file_groups.append([file for file in self._files if is_below(file, self._root)])
         if not count:
-            places += [[f for f in self._files if f.parent == p] for p in self._root.parents[:2]]
-        for files in places:
+            file_groups += [
+                [f for f in self._files if f.parent == p] for p in self._root.parents[:2]
+            ]
+        for files in file_groups:
             manifests = _manifests(files)
             self.poses |= not self._manifest and any("kpt_shape" in m.settings for m in manifests)
-            count = count or next(filter(None, (each.count() for each in manifests)), None)
-            found = {each.file: names for each in manifests if (names := each.names())}
+            count = count or next(filter(None, map(Manifest.count, manifests)), None)
+            found = {m.file: names for m in manifests if (names := m.names())}
             for file in filter(is_name_list, files if not found else ()):
                 found[file] = {i: name for i, name in enumerate(_listed_names(file)) if name}
             if found:
-                return _agreed(found)
+                return _common_names(found)
         if not count:
             cause = "no data.yaml, classes.txt or .names file gives the classes of its YOLO labels."
             raise LabelError(folder, "", cause)
         return {number: f"class_{number}" for number in range(count)}
 
 
-def _agreed(found: dict[Path, dict[int, str]]) -> dict[int, str]:
-    files: Sequence[Path] = [f for f in found if f.name.lower() in _USUAL + _USUAL_NAMES] or [
-        *found
-    ]
-    if rival := next((file for file in files if found[file] != found[files[0]]), None):
-        raise LabelError(files[0], "", f"it and {rival} name the classes differently. Keep one.")
-    return found[files[0]]
+def _common_names(found: dict[Path, dict[int, str]]) -> dict[int, str]:
+    """Return the class names that the files agree on. Files with a usual name take priority."""
+    first, *others = [f for f in found if f.name.lower() in _USUAL + _USUAL_NAMES] or list(found)
+    for other in others:
+        if found[other] != found[first]:
+            raise LabelError(first, "", f"it and {other} name the classes differently. Keep one.")
+    return found[first]
 
 
 def _listed_names(file: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""From whatever a user points at, to splits that ``WLUDataset`` can read."""
+"""Find the splits of a dataset, and the ``WLUDataset`` settings that read them."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -18,24 +18,29 @@ from .words import split_of
 
 @dataclass
 class Split:
+    """The settings and the labels of one split."""
+
     settings: dict[str, Any]  # for WLUDataset: ann_file, data_prefix, and maybe split, voc_origin
-    labels: Labels  # what those settings read. No image has been opened.
+    labels: Labels  # as read with these settings, but not yet checked against the images
 
     @property
     def folder(self) -> Path:
+        """The image folder."""
         return Path(self.settings["data_prefix"]["img"])
 
 
 @dataclass
 class _Found:
-    """A split whose VOC or YOLO files are still to be parsed, or a parsed COCO one."""
+    """One split: a VOC or YOLO layout that is not yet parsed, or parsed COCO labels."""
 
     content: Layout | Labels
-    key: str | None  # the `split` that selects it
+    key: str | None  # the `split` argument for WLUDataset
 
 
 @dataclass
 class _Search:
+    """The state of one call of :func:`find_splits`."""
+
     images: Path | None
     notes: list[str] = field(default_factory=list)
     listings: list[tuple[Path, Listing]] = field(default_factory=list)
@@ -46,15 +51,16 @@ class _Search:
 def find_splits(
     path: Path, val: Path | None = None, images: Path | None = None
 ) -> tuple[dict[str, Split], list[str]]:
-    """Read a dataset's folder, ``data.yaml``, Darknet ``.data``, list of images or COCO file.
+    """Find and read the splits of a dataset.
 
     Args:
-        val: Labels to take as ``val``, in place of any that ``path`` has.
-        images: Where the images are, if not near the labels.
+        path: A folder, ``data.yaml``, Darknet ``.data`` file, list of images or COCO file.
+        val: Labels to use as ``val``, instead of the validation split in ``path``.
+        images: The image folder, if it is not near the labels.
 
     Returns:
-        Those of ``train``, ``val`` and ``test`` that there are, at least one, where labels without
-        a split are ``train``. And lines that say what was decided, and why any file is in none.
+        The splits by name: at least one of ``train``, ``val`` and ``test``. Labels that name no
+        split are ``train``. Also messages about what was inferred and which files are unused.
     """
     for given in filter(None, (path, val, images)):
         if not given.exists():
@@ -62,10 +68,10 @@ def find_splits(
     search = _Search(images and absolute(images))
     found = _find(absolute(path), search, divided=not val)
     if val:
-        own = _find(absolute(val), search, divided=False)
-        found["val"] = own.get("val") or own.get("train") or own["test"]
+        val_splits = _find(absolute(val), search, divided=False)
+        found["val"] = val_splits.get("val") or val_splits.get("train") or val_splits["test"]
 
-    layouts = [each.content for each in found.values() if isinstance(each.content, Layout)]
+    layouts = [split.content for split in found.values() if isinstance(split.content, Layout)]
     origin = 0
     if voc := [layout for layout in layouts if layout.suffix == ".xml"]:
         origin, remark = decide_origin(voc)
@@ -80,7 +86,7 @@ def find_splits(
 
 
 def _find(path: Path, search: _Search, divided: bool) -> dict[str, _Found]:
-    """Choose what to read: a manifest, else VOC's lists, else COCO files, else single files."""
+    """Return the splits from a manifest, else VOC lists, else COCO files, else per-image files."""
     listing = Listing(path, search.images)
     search.listings.append((path, listing))
     if not path.is_dir():
@@ -88,10 +94,10 @@ def _find(path: Path, search: _Search, divided: bool) -> dict[str, _Found]:
             return _coco(path, listing, search, divided and not split_of([path.stem]))
         return _laid_out(path, listing, search)
 
-    own = [file for file in listing.files if is_below(file, path)]
-    if manifest := choose_manifest(own, search.notes):
+    inside = [file for file in listing.files if is_below(file, path)]
+    if manifest := choose_manifest(inside, search.notes):
         return _laid_out(manifest, listing, search)
-    jsons = [file for file in own if file.suffix.lower() == ".json"]
+    jsons = [file for file in inside if file.suffix.lower() == ".json"]
     files = _coco_files(path, jsons)
     if files and not (listing.with_suffix(".xml") and lists_among(listing)):
         return _coco_splits(path, files, listing, search)
@@ -101,7 +107,7 @@ def _find(path: Path, search: _Search, divided: bool) -> dict[str, _Found]:
         return _laid_out(path, listing, search)
     except LabelError:
         if jsons and not listing.with_suffix(".xml", ".txt"):
-            coco.read(jsons[0])  # which says better what is wrong
+            coco.read(jsons[0])  # raises a more specific error
         raise
 
 
@@ -119,9 +125,9 @@ def _split_of_file(file: Path, folder: Path) -> str | None:
 
 
 def _coco_files(folder: Path, files: list[Path]) -> list[Path]:
-    """Pick the files that are meant as COCO labels, even if they are broken."""
+    """Return the JSON files that look like COCO labels, even if they are broken."""
     keys = {file: coco.keys_in(file) for file in files}
-    # COCO's own folder has captions and unlabelled test sets too.
+    # The COCO dataset also has files of captions and of unlabelled test sets.
     with_boxes = any(file.name.startswith("instances") and "bbox" in keys[file] for file in files)
     return [
         file
@@ -143,13 +149,13 @@ def _coco_splits(
     if "train" not in named and unnamed:
         named["train"] = unnamed
     found = {}
-    for split, rivals in named.items():
-        plain = [file for file in rivals if file.name.startswith("instances")] or rivals
-        plain = [file for file in plain if "trainval" not in file.stem.lower()] or plain
-        if len(plain) > 1:
-            cause = f"{some(plain)} could each be `{split}`. Give one with --train, and --val."
+    for split, candidates in named.items():
+        preferred = [file for file in candidates if file.name.startswith("instances")] or candidates
+        preferred = [file for file in preferred if "trainval" not in file.stem.lower()] or preferred
+        if len(preferred) > 1:
+            cause = f"{some(preferred)} could each be `{split}`. Give one with --train, and --val."
             raise LabelError(folder, "", cause)
-        found[str(split)] = _coco(plain[0], listing, search, divided=False)["train"]
+        found[str(split)] = _coco(preferred[0], listing, search, divided=False)["train"]
     return found
 
 
@@ -183,7 +189,7 @@ def _open(found: _Found, voc_origin: int, search: _Search) -> Split:
 
 
 def _unused(search: _Search) -> list[str]:
-    """Account for the files below a folder that was given, or beside files that were read."""
+    """Return warnings about unused files below a given folder, or beside files that were read."""
     folders = {file.parent for file in search.used}
     files = {
         file: None

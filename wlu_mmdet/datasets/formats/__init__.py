@@ -1,5 +1,5 @@
-"""Parse COCO, Pascal VOC and YOLO label files. Which files, and of which images, is for discovery.
+"""Parse COCO, Pascal VOC and YOLO label files. The ``discovery`` package finds the files.
 
-The conversion libraries that we know drop crowd flags or the file's own ids, or guess where we
-must refuse. So these readers sit directly on the standard JSON and XML parsers.
+The conversion libraries that we know drop crowd flags or the file's ids, or guess when labels are
+ambiguous. These readers therefore use the standard JSON and XML parsers directly.
 """

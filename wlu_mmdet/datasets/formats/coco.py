@@ -1,4 +1,4 @@
-"""COCO JSON, as tools really write it."""
+"""Read COCO JSON, including the variants that labelling tools write."""
 
 import difflib
 import json
@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..labels import Box, LabelError, LabelledImage, Labels, checked_box, upright
+from ..labels import Box, LabelError, LabelledImage, Labels, checked_box, enclosing_box
 from .reading import read_bytes
 
 _SECTIONS = ("categories", "images", "annotations")
@@ -16,14 +16,17 @@ _FLAGS = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True
 
 
 def keys_in(file: Path) -> set[str]:
-    """Return those of COCO's three lists and ``bbox`` that a file names, without parsing it."""
+    """Return which of COCO's three sections and ``bbox`` occur in a file, without parsing it."""
     data = read_bytes(file)
     text = data.decode(json.detect_encoding(data), "replace")
     return {key for key in (*_SECTIONS, "bbox") if f'"{key}"' in text}
 
 
 def read(file: Path, needs_categories: bool = True) -> Labels:
-    """Return a COCO file's labels. Raise ``LabelError`` for a record that is broken."""
+    """Return the labels in a COCO file. Raise ``LabelError`` for a broken record.
+
+    The file may lack ``annotations``. It may lack ``categories`` if ``needs_categories`` is false.
+    """
     data = read_bytes(file)
     try:
         content = json.loads(data)
@@ -35,7 +38,7 @@ def read(file: Path, needs_categories: bool = True) -> Labels:
     labels = Labels(file, [], {})
     images: dict[str, LabelledImage] = {}
     names: dict[str, str] = {}
-    used: Counter[str] = Counter()
+    box_counts: Counter[str] = Counter()
     del data
     for section in _SECTIONS:
         records = content.get(section) if isinstance(content, dict) else None
@@ -50,7 +53,7 @@ def read(file: Path, needs_categories: bool = True) -> Labels:
             where = f"{section}[{index}]"
             try:
                 if section == "annotations":
-                    used[_add_box(record, images, names, labels, where)] += 1
+                    box_counts[_add_box(record, images, names, labels, where)] += 1
                 elif (key := id_key(record["id"])) in (
                     names if section == "categories" else images
                 ):
@@ -67,10 +70,10 @@ def read(file: Path, needs_categories: bool = True) -> Labels:
             except (AttributeError, TypeError, ValueError, OverflowError) as error:
                 raise LabelError(file, where, str(error)) from None
 
-    # Of categories with one name, such as Roboflow's unused first one, the most used gives the id.
+    # If categories share a name, as in Roboflow's exports, take the id with the most boxes.
     labels.category_ids = dict.fromkeys(names.values())
     for record in sorted(
-        content.get("categories", ()), key=lambda record: used[id_key(record["id"])]
+        content.get("categories", ()), key=lambda record: box_counts[id_key(record["id"])]
     ):
         labels.category_ids[_name(record)] = record["id"]
     labels.images, labels.names_by_id = list(images.values()), names
@@ -78,7 +81,7 @@ def read(file: Path, needs_categories: bool = True) -> Labels:
 
 
 def _near_miss(key: str, record: Any) -> str:
-    """End a sentence on a missing key with the key that the record has in its place, if any."""
+    """Return the end of an error message that suggests a misspelling of ``key``, or ""."""
     if not isinstance(record, dict) or key in record:
         return ""
     others = {other.lower(): other for other in record if other not in _KNOWN_KEYS}
@@ -112,7 +115,7 @@ def _add_box(
     labels: Labels,
     where: str,
 ) -> str:
-    """Give an annotation's box to its image, and return the key of its category."""
+    """Append an annotation's box to its image, and return the ``id_key`` of its category."""
     image, category = images.get(id_key(record["image_id"])), id_key(record["category_id"])
     if image is None or category not in names:
         key = "image_id" if image is None else "category_id"
@@ -131,7 +134,7 @@ def _add_box(
         labels.notes["areas that were missing or zero, taken from the box"] += 1
     box = Box(x, y, width, height, names[category], crowd, area if 0 < area < math.inf else None)
     if isinstance(attributes := record.get("attributes"), dict) and attributes.get("rotation"):
-        box = upright(box, attributes["rotation"], labels.source, where)
+        box = enclosing_box(box, attributes["rotation"], labels.source, where)
         labels.notes["boxes with a rotation, read as the upright box around them"] += 1
     image.boxes.append(box)
     return category

@@ -6,34 +6,36 @@ from pathlib import Path
 
 from ..labels import LabelError
 
-# Whether a format decodes depends on OpenCV's build. One that does not is reported, not skipped.
+# Some builds of OpenCV cannot decode all of these. Such an image is reported, not skipped.
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".jxl", ".png", ".bmp", ".gif", ".webp"),
     *(".avif", ".heic", ".heif", ".tif", ".tiff", ".exr", ".hdr", ".pbm", ".pgm", ".ppm", ".pnm"),
 }
-MAX_BYTES = 2 * 10**9  # of one file: four times COCO's train2017, and about 12 GB once parsed
+MAX_BYTES = 2 * 10**9  # per file: four times COCO's train2017, and about 12 GB once parsed
 
 
 def files_in(folder: Path, suffixes: Container[str] | None = None) -> list[Path]:
-    """List in order the files below ``folder`` with these suffixes in any case, but no hidden ones.
+    """Return the sorted files below ``folder``, without hidden files and folders.
 
-    Links to folders are followed, unless they lead back up.
+    ``suffixes`` are in lower case, and match in any case. Links to folders are followed, unless
+    they form a cycle.
     """
     files = _walk(folder, ())
     return [file for file in files if suffixes is None or file.suffix.lower() in suffixes]
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
     real = Path(os.path.realpath(folder))
-    if any(path.is_relative_to(real) for path in above):
+    if any(path.is_relative_to(real) for path in ancestors):
         return
     _, folders, files = next(os.walk(folder), ("", [], []))
     for name, is_folder in sorted([(n, True) for n in folders] + [(n, False) for n in files]):
         if not name.startswith("."):
-            yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
+            yield from _walk(folder / name, (*ancestors, real)) if is_folder else [folder / name]
 
 
 def read_bytes(file: Path) -> bytes:
+    """Return a file's content. Raise ``LabelError`` if the file is larger than ``MAX_BYTES``."""
     if (size := file.stat().st_size) > MAX_BYTES:
         raise LabelError(file, "", f"it has {size / 1e9:.1f} GB, and the limit is 2. Split it.")
     return file.read_bytes()

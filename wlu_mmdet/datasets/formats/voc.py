@@ -6,28 +6,32 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ..labels import Box, LabelError, checked_box, upright
+from ..labels import Box, LabelError, checked_box, enclosing_box
 from .reading import read_bytes
 
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
 
 
 def read(file: Path, origin: int) -> tuple[tuple[int, int] | None, list[Box]]:
-    """Return the image's size, if it is given, and its boxes. Corners count from ``origin``."""
+    """Return the image's (width, height), or None if the file lacks it, and the image's boxes.
+
+    ``origin``, 0 or 1, is subtracted from all coordinates.
+    """
     root = _parse(file)
     items = enumerate(root.findall("object"), 1)
     return _size(root, file), [_box(item, origin, file, f"object {i}") for i, item in items]
 
 
 def image_name(file: Path) -> str:
+    """Return the text of ``<filename>``, or "" if there is none."""
     return _parse(file).findtext("filename", "").strip()
 
 
 def find_origin(files: Iterable[Path]) -> tuple[int, str]:
-    """Decide whether a dataset's corners count from 0 or from 1, and give the reason."""
+    """Return whether the files' coordinates start at 0 or 1, and the reason as text."""
     total = fractions = 0
     for file in files:
-        with contextlib.suppress(ValueError, OSError):  # reading the file will name the fault
+        with contextlib.suppress(ValueError, OSError):  # `read` reports a broken file later
             for item in _parse(file).findall("object"):
                 texts = _corners(item)
                 if min(map(float, texts)) < 1:
@@ -42,7 +46,7 @@ def find_origin(files: Iterable[Path]) -> tuple[int, str]:
 def _parse(file: Path) -> ElementTree.Element:
     data = read_bytes(file).lstrip()
     try:
-        # The XML parser itself knows no multi-byte encodings but Unicode's.
+        # The XML parser cannot decode multi-byte encodings such as GBK.
         declared = _DECLARED_ENCODING.match(data)
         root = ElementTree.fromstring(data.decode(declared[1].decode()) if declared else data)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
@@ -78,6 +82,6 @@ def _box(item: ElementTree.Element, origin: int, file: Path, record: str) -> Box
         raise LabelError(file, record, "it has no <name>.")
     x, y, width, height = checked_box([x1, y1, x2 - x1, y2 - y1], file, record)
     difficult = item.findtext("difficult", "").strip().lower() in ("1", "true")
-    attributes = {each.findtext("name"): each.findtext("value") for each in item.iter("attribute")}
+    attributes = {tag.findtext("name"): tag.findtext("value") for tag in item.iter("attribute")}
     box = Box(x, y, width, height, name, difficult)
-    return upright(box, attributes.get("rotation"), file, record)
+    return enclosing_box(box, attributes.get("rotation"), file, record)

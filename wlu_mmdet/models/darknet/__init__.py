@@ -1,1 +1,1 @@
-"""Darknet's YOLOv3 and YOLOv4 families: reading their files, and running their layers."""
+"""Read and run Darknet models of the YOLOv3 and YOLOv4 families."""

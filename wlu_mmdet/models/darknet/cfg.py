@@ -1,4 +1,4 @@
-"""Read a Darknet ``.cfg``, and refuse whatever we would not run as Darknet does."""
+"""Read a Darknet ``.cfg``, and reject any option that would give other outputs than Darknet's."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +14,8 @@ _YOLO = (
     "uc_normalizer delta_normalizer nms_kind beta_nms focal_loss label_smooth_eps "
     "counters_per_class objectness_smooth show_details"
 )
-# For each section: the options that we read or that leave its outputs alone, and then the options
-# that are harmless at one value alone.
+# For each section: the options that are supported or do not affect the outputs, and then the
+# options that are supported at only one value.
 _OPTIONS: dict[str, tuple[str, dict[str, object]]] = {
     "convolutional": (
         "filters size stride pad padding groups batch_normalize activation",
@@ -32,18 +32,20 @@ _OPTIONS: dict[str, tuple[str, dict[str, object]]] = {
     "yolo": (f"{_YOLO} new_coords", {}),
     "Gaussian_yolo": (_YOLO, dict(yolo_point="center")),
 }
-_MOST_OUTPUTS = 2**31 - 1  # of one layer: Darknet counts them in an int
+_MAX_OUTPUTS = 2**31 - 1  # per layer: Darknet counts them in an int
 
 Layer = dict[str, Any]
 
 
 class Shape(NamedTuple):
+    """The shape of a layer's output."""
+
     channels: int
-    stride: int  # 0 for one pixel that stands for the whole image
+    stride: int  # 0 after global average pooling
 
 
 class Head(NamedTuple):
-    """What all ``[yolo]`` layers must have in common."""
+    """The settings that all ``[yolo]`` layers must share."""
 
     classes: int
     anchors: int
@@ -65,22 +67,27 @@ class Level:
 
 @dataclass
 class Architecture:
-    """A network in the terms of ``DarknetNetwork`` and ``YOLOV3Head``."""
+    """A parsed ``.cfg``, in the form that ``DarknetNetwork`` and ``YOLOV3Head`` need."""
 
     size: tuple[int, int]  # width, height
     channels: int
     layers: list[Layer] = field(default_factory=list)
-    shapes: list[Shape] = field(default_factory=list)  # of each layer's output
+    shapes: list[Shape] = field(default_factory=list)  # the output shape of each layer
     levels: list[Level] = field(default_factory=list)
-    numbers: int = 0  # in its weights file
+    numbers: int = 0  # the number of floats in the weights file
 
     @property
     def head(self) -> Head:
+        """The settings that all ``[yolo]`` layers share."""
         return self.levels[0].head
 
 
 def read_cfg(path: Path) -> Architecture:
-    """Raise ``ValueError``, with the line and the cause, for anything that is not supported."""
+    """Return the architecture in a ``.cfg`` file.
+
+    Raises:
+        ValueError: If anything is not supported. The message gives the line and the cause.
+    """
     net = None
     for section in read_sections(path):
         try:
@@ -141,7 +148,7 @@ def _add_layer(net: Architecture, section: Section) -> None:
             layer, shape = _elementwise(net, section)
         case _:
             net.levels.append(_level(net, section))
-            net.layers[-1], layer = dict(op="head"), dict(op="head")  # with its convolution
+            net.layers[-1], layer = dict(op="head"), dict(op="head")  # the head runs both layers
     _require_fit(net, shape)
     net.layers.append(layer)
     net.shapes.append(shape)
@@ -150,11 +157,11 @@ def _add_layer(net: Architecture, section: Section) -> None:
 def _require_known(section: Section) -> None:
     if section.kind not in _OPTIONS:
         raise ValueError(f"this layer is not supported. These are: {', '.join(_OPTIONS)}.")
-    known, harmless = _OPTIONS[section.kind]
+    known, fixed = _OPTIONS[section.kind]
     for key in section.options:
         if key not in f"{known} {_TRAINING}".split():
-            read = section.number if isinstance(harmless.get(key), int) else section.text
-            if read(key) != harmless.get(key):
+            read = section.number if isinstance(fixed.get(key), int) else section.text
+            if read(key) != fixed.get(key):
                 raise section.refusal(key)
 
 
@@ -162,7 +169,7 @@ def _require_fit(net: Architecture, shape: Shape) -> None:
     (width, height), (channels, stride) = net.size, shape
     if stride and (width % stride or height % stride):  # Darknet would stretch its cells to fit
         raise ValueError(f"its stride, {stride}, must divide width={width} and height={height}.")
-    if channels * (width * height // stride**2 if stride else 1) > _MOST_OUTPUTS:
+    if channels * (width * height // stride**2 if stride else 1) > _MAX_OUTPUTS:
         raise ValueError(f"{channels:,} channels are too many for an image of {width} x {height}.")
 
 
@@ -211,7 +218,7 @@ def _route(net: Architecture, section: Section) -> tuple[Layer, Shape]:
 
 
 def _elementwise(net: Architecture, section: Section) -> tuple[Layer, Shape]:
-    """Read a layer that adds others to the one before it, or multiplies another by it."""
+    """Parse a layer that adds (``shortcut``) or multiplies (``sam``, ``scale_channels``) maps."""
     sources, (last, *others) = _sources(net, [-1, *section.integers("from")])
     if section.kind == "shortcut":
         op, shape, fits = "shortcut", last, all(other.stride == last.stride for other in others)
@@ -244,7 +251,7 @@ def _level(net: Architecture, section: Section) -> Level:
         )
 
     filters = head.anchors * ((9 if gaussian else 5) + head.classes)
-    activation = "logistic" if new_coords else "linear"  # either way, our head gives logits
+    activation = "logistic" if new_coords else "linear"  # the head outputs logits in both cases
     channels, stride = net.shapes[-2] if len(net.shapes) > 1 else (0, 0)
     plain = dict(op="conv", channels=(channels, filters), size=1, activation=activation, norm=False)
     if net.layers[-1:] != [plain] or not stride:

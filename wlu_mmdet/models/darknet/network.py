@@ -1,4 +1,4 @@
-"""A Darknet network as a backbone, up to the convolutions that predict."""
+"""A Darknet network as a backbone, without the final prediction convolutions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from mmcv.cnn import ConvModule, build_activation_layer
 from mmengine.model import BaseModule
-from mmengine.registry import MODELS  # the root, where mmcv looks for convolutions too
+from mmengine.registry import MODELS  # the root registry, where mmcv looks up convolutions
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -20,20 +20,20 @@ ACTIVATIONS: dict[str, dict | None] = {
     "relu6": dict(type="ReLU6"),
     "swish": dict(type="Swish"),
 }
-_LUMA = (0.299, 0.587, 0.114)  # of R, G and B, as in OpenCV, which reads Darknet's images
+_LUMA = (0.299, 0.587, 0.114)  # the weights of R, G and B in OpenCV, which Darknet uses
 
 
 @MODELS.register_module()
 class DarknetNetwork(BaseModule):
-    """Layers that are numbered as in the ``.cfg``. ``wlu import-darknet`` writes the arguments.
+    """A backbone of Darknet layers. ``wlu import-darknet`` writes the arguments.
 
     Args:
-        layers: Each has an ``op`` and its options, and ``sources`` unless it reads the layer
-            before it.
-        outputs: The layers to return.
-        grey: Turn the RGB input into one channel first.
-        norm_eps: Of batch norm. Darknet's is 1e-5. The default, which is that of OpenCV's reader,
-            is what stored configs without the key rely on.
+        layers: One dict per layer, numbered as in the ``.cfg``, with an ``op`` and its options.
+            ``sources`` lists the layers to read, by default the previous layer.
+        outputs: The indices of the layers whose outputs are returned.
+        grey: Convert the RGB input to one channel first.
+        norm_eps: The epsilon of batch norm. Darknet uses 1e-5. The default is the value in
+            OpenCV's Darknet reader; stored configs without this key rely on it.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class DarknetNetwork(BaseModule):
         self.reused = set(outputs).union(*filter(None, self.sources))
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Return the feature maps of the ``outputs`` layers for (B, 3, H, W) images."""
         if self.grey:
             x = (x * x.new_tensor(_LUMA)[:, None, None]).sum(dim=1, keepdim=True)
         kept: dict[int, Tensor] = {}
@@ -62,7 +63,7 @@ class DarknetNetwork(BaseModule):
 
 
 class _Route(nn.Module):
-    """Concatenate one of the equal ``groups`` of each input's channels."""
+    """Split each input's channels into ``groups`` parts, and concatenate the ``group``-th parts."""
 
     def __init__(self, groups: int, group: int) -> None:
         super().__init__()
@@ -73,7 +74,7 @@ class _Route(nn.Module):
 
 
 class _Elementwise(nn.Module):
-    """Fold the inputs with ``combine``, and activate the result."""
+    """Reduce the inputs with ``combine``, and apply the activation."""
 
     def __init__(self, combine: Callable[[Tensor, Tensor], Tensor], activation: str) -> None:
         super().__init__()
@@ -85,7 +86,7 @@ class _Elementwise(nn.Module):
 
 
 def _add_shared_channels(x: Tensor, other: Tensor) -> Tensor:
-    """Add to ``x`` the leading channels that both have."""
+    """Return ``x + other``, with the channels of ``other`` cut or zero-padded to those of ``x``."""
     if missing := int(x.size(1) - other.size(1)):
         other = pad(other, (0, 0, 0, 0, 0, missing)) if missing > 0 else other[:, :missing]
     return x + other
@@ -128,9 +129,9 @@ def _module(layer: Mapping[str, Any], norm_eps: float) -> nn.Module:
 
 @MODELS.register_module()
 class SkippedConv(nn.Conv2d):
-    """A ``conv_cfg`` that does nothing, to take the bridge convolutions out of ``YOLOV3Head``.
+    """An identity layer for ``conv_cfg``, which removes the bridge convolutions of ``YOLOV3Head``.
 
-    In a Darknet model, the layers before a prediction are the network's, and can be any.
+    In a Darknet model, any layers can precede a prediction, so ``DarknetNetwork`` runs them.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

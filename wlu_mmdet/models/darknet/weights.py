@@ -11,13 +11,13 @@ from torch import Tensor
 
 
 def read_weights(path: Path, needed: int) -> Tensor:
-    """Return the file's numbers. Raise ``ValueError`` unless it has just as many as ``needed``."""
+    """Return the floats in a file. Raise ``ValueError`` unless there are exactly ``needed``."""
     major, minor = np.pad(np.fromfile(path, "<i4", 2), (0, 2))[:2].tolist()
     header = 20 if major * 10 + minor >= 2 else 16  # version 0.2 widened the count of images seen
     if (size := path.stat().st_size) != header + 4 * needed:
         raise ValueError(
             f"{path} holds {max(size - header, 0) // 4:,} numbers, but the cfg needs {needed:,}. "
-            "It is cut short, or belongs to another cfg."
+            "It is truncated, or belongs to another cfg."
         )
     values = torch.from_numpy(np.fromfile(path, "<f4", offset=header))
     if not values.isfinite().all():
@@ -27,7 +27,7 @@ def read_weights(path: Path, needed: int) -> Tensor:
 
 @torch.no_grad()
 def load_weights(model: SingleStageDetector, values: Tensor) -> None:
-    """Fill a detector that has a ``DarknetNetwork``."""
+    """Copy the result of :func:`read_weights` into a detector with a ``DarknetNetwork``."""
     tensors = list(_in_file_order(model))
     for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
         tensor.copy_(part.view_as(tensor))
@@ -50,7 +50,10 @@ def _in_file_order(model: SingleStageDetector) -> Iterator[Tensor]:
 
 
 def _predictions(head: torch.nn.Module, level: int, name: str) -> Iterator[Tensor]:
-    """In ``[Gaussian_yolo]``, each of an anchor's x, y, w and h is followed by its deviation."""
+    """Yield the parts of a prediction layer's ``bias`` or ``weight``, in the file's order.
+
+    In ``[Gaussian_yolo]``, each of x, y, w and h is followed by its standard deviation.
+    """
     outputs = head.get_parameter(f"convs_pred.{level}.{name}")
     if not hasattr(head, "convs_variance"):
         yield outputs

@@ -1,4 +1,4 @@
-"""One small decoder for each family of heads: from output maps to candidates."""
+"""Decoders turn a head's output maps into candidate boxes. Each family of heads has one."""
 
 from . import dense, yolov3, yolox  # noqa: F401  (they register themselves)
 from .base import Decoder, decoder_for, decodes

@@ -1,4 +1,4 @@
-"""Heads that threshold class scores and keep the best ``nms_pre`` on each level."""
+"""Decoders for heads that threshold class scores and keep the top ``nms_pre`` of each level."""
 
 from typing import Any
 
@@ -15,25 +15,32 @@ from .base import Decoder, decodes, flattened
 
 @decodes(RetinaHead, ATSSHead, FCOSHead, RTMDetHead, RTMDetSepBNHead)
 class DenseDecoder(Decoder):
-    """For outputs of class maps, box maps and perhaps centerness maps."""
+    """Decoder for heads that output class maps, box maps and, optionally, centerness maps."""
 
     skip = frozenset({"nms_pre", "clip"})
 
     @staticmethod
     def accepts(head: Any) -> bool:
-        """Whether the class scores come from a sigmoid."""
-        own_activation = hasattr(head.loss_cls, "get_activation")
-        return head.cls_out_channels == head.num_classes and not own_activation
+        """Return whether the head's class scores come from a sigmoid."""
+        custom_activation = hasattr(head.loss_cls, "get_activation")
+        return head.cls_out_channels == head.num_classes and not custom_activation
 
     def boxes(self, priors: Tensor, strides: Tensor, predictions: Tensor) -> Tensor:
-        """Decode (N, 4) boxes in input pixels from N rows of the box maps."""
+        """Return (N, 4) boxes in input pixels.
+
+        Args:
+            priors: (N, 4) anchors or (N, 2) points.
+            strides: (N, 1).
+            predictions: (N, C) the values of the box maps at these priors.
+        """
         return get_box_tensor(self.head.bbox_coder.decode(priors, predictions))
 
     def clips(self) -> bool:
-        """Whether the stock head clips its candidates to the input."""
+        """Return whether the stock head clips its candidates to the input image."""
         return getattr(self.head.bbox_coder, "clip_border", True)
 
     def candidates(self, outputs: tuple, sizes: ImageSizes, test_cfg: PostProcessor) -> BoxTable:
+        """Return the top ``nms_pre`` (anchor, class) pairs above ``score_thr`` of each level."""
         class_maps, box_maps, *factor_maps = outputs
         per_cell, start, parts = self.head.num_base_priors, 0, []
         for level, class_map in enumerate(class_maps):
@@ -63,8 +70,9 @@ class DenseDecoder(Decoder):
 
 @decodes(GFLHead)
 class GFLDecoder(DenseDecoder):
-    """GFL predicts a distribution over each edge's distance, in strides."""
+    """Decoder for GFL, which predicts a distribution over each edge's distance, in strides."""
 
     def boxes(self, priors: Tensor, strides: Tensor, predictions: Tensor) -> Tensor:
+        """Return (N, 4) boxes in input pixels, from the means of the predicted distributions."""
         distances = self.head.integral(predictions) * strides
         return self.head.bbox_coder.decode(box_centres(priors), distances)

@@ -1,4 +1,4 @@
-"""The encodings of boxes that YOLOv4 added to YOLOv3's."""
+"""The box encodings that YOLOv4 added to YOLOv3's."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,14 @@ from torch.nn.functional import logsigmoid
 class DarknetBBoxCoder(YOLOBBoxCoder):
     """``YOLOBBoxCoder`` with two options of Darknet's ``[yolo]`` layer.
 
-    ``encode`` gives the targets of the sigmoids of x and y, and of the ``log_sizes``.
+    ``encode`` returns the targets for sigmoid(x), sigmoid(y) and :func:`log_sizes`.
 
     Args:
-        strides: Of the levels.
-        scale_x_y: For each level, how many cells the sigmoid of x or y spans, about the middle
-            of its own.
-        new_coords: Whether a size is ``(2 * sigmoid(t)) ** 2`` anchors, and not ``exp(t)``.
+        strides: The stride of each level.
+        scale_x_y: A factor for each level. The offset of a box's centre in its cell is
+            ``(sigmoid(t) - 0.5) * scale_x_y + 0.5``.
+        new_coords: If true, size = anchor size * ``(2 * sigmoid(t)) ** 2``. If false, size =
+            anchor size * ``exp(t)``.
     """
 
     def __init__(
@@ -35,7 +36,8 @@ class DarknetBBoxCoder(YOLOBBoxCoder):
         self.scales, self.new_coords = dict(zip(strides, scale_x_y, strict=True)), new_coords
 
     def scale_at(self, stride: Tensor | int) -> Tensor | float:
-        return 1 + sum((stride == own) * (scale - 1) for own, scale in self.scales.items())
+        """Return ``scale_x_y`` for a stride, or elementwise for a tensor of strides."""
+        return 1 + sum((stride == level) * (scale - 1) for level, scale in self.scales.items())
 
     def encode(self, bboxes: Tensor, gt_bboxes: Tensor, stride: Tensor | int) -> Tensor:
         xy, wh = super().encode(bboxes, gt_bboxes, stride).split(2, dim=-1)
@@ -48,14 +50,14 @@ class DarknetBBoxCoder(YOLOBBoxCoder):
 
 
 def cell_offsets(coder: YOLOBBoxCoder, sigmoids: Tensor, stride: Tensor | int) -> Tensor:
-    """From the (N, 2) sigmoids of x and y to centres, in cells from their cell's corner."""
+    """Return (N, 2) centres, in cells from the cell's top left, for (N, 2) sigmoids of x and y."""
     if isinstance(coder, DarknetBBoxCoder):
         return (sigmoids - 0.5) * coder.scale_at(stride) + 0.5
     return sigmoids
 
 
 def log_sizes(coder: YOLOBBoxCoder, logits: Tensor) -> Tensor:
-    """From the (N, 2) outputs for w and h to the logarithms of sizes over their anchors'."""
+    """Return (N, 2) ln(box size / anchor size), for the head's (N, 2) outputs for w and h."""
     if isinstance(coder, DarknetBBoxCoder) and coder.new_coords:
         return 2 * (logsigmoid(logits) + math.log(2))
     return logits

@@ -1,4 +1,4 @@
-"""From a YOLOv3 head's output maps to candidates."""
+"""Decode a YOLOv3 head's output maps into candidate boxes."""
 
 from collections.abc import Sequence
 
@@ -19,10 +19,17 @@ def yolo_candidates(
     variance_maps: Sequence[Tensor] | None,
     test_cfg: PostProcessor,
 ) -> BoxTable:
-    """Decode the (anchor, class) pairs that pass the stock head's thresholds, and no others.
+    """Decode only the (anchor, class) pairs that pass the stock head's thresholds.
 
-    Those are ``conf_thr`` on objectness and ``score_thr`` on the class score.
-    With ``variance_maps``, the candidates have ``variances`` and ``edge_stds``.
+    Args:
+        head: The head that predicted the maps.
+        pred_maps: (B, anchors per cell * (5 + classes), H, W) for each level.
+        variance_maps: (B, anchors per cell * 4, H, W) variance logits for each level, or None.
+        test_cfg: Gives ``conf_thr`` for the objectness and ``score_thr`` for the class score.
+
+    Returns:
+        The candidates in input pixels, scored by objectness * class score. With ``variance_maps``,
+        they have ``variances`` and ``edge_stds``.
     """
     priors, shapes = priors_for(head, pred_maps), head.num_base_priors
     levels = []
@@ -35,20 +42,20 @@ def yolo_candidates(
             levels[-1].append(at_anchors(variance_maps[level], shapes, images, anchors))
     images, anchors, logits, *variance_logits = map(torch.cat, zip(*levels, strict=True))
 
-    chances = logits.sigmoid()
+    sigmoids = logits.sigmoid()
     corners, half_sizes, strides = priors.table.index_select(0, anchors).split([2, 2, 1], dim=1)
-    centres = corners + cell_offsets(head.bbox_coder, chances[:, :2], strides) * strides
+    centres = corners + cell_offsets(head.bbox_coder, sigmoids[:, :2], strides) * strides
     half_sizes = half_sizes * log_sizes(head.bbox_coder, logits[:, 2:4]).exp()
     bboxes = torch.cat([centres - half_sizes, centres + half_sizes], dim=1)
     boxes = BoxTable(
-        images, bboxes, chances[:, 4], anchors, anchors // shapes, corners + strides / 2
+        images, bboxes, sigmoids[:, 4], anchors, anchors // shapes, corners + strides / 2
     )
     if variance_logits:
         boxes.variances = logits_to_variances(*variance_logits)
         boxes.edge_stds = variances_to_edge_stds(boxes.variances, bboxes, strides)
 
-    rows, labels = (chances[:, 5:] > test_cfg.score_thr).nonzero().unbind(1)
+    rows, labels = (sigmoids[:, 5:] > test_cfg.score_thr).nonzero().unbind(1)
     boxes = boxes[rows]
     return boxes.replace(
-        scores=boxes.scores * chances[:, 5:][rows, labels], labels=labels, objectness=boxes.scores
+        scores=boxes.scores * sigmoids[:, 5:][rows, labels], labels=labels, objectness=boxes.scores
     )

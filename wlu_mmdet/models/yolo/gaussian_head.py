@@ -20,7 +20,7 @@ from .loss import yolo_losses
 from .targets import require_stock_parts
 from .variances import std_logits_to_variance_logits
 
-# That of a position spread evenly over its cell, which is all that an untrained head knows.
+# The variance of a position that is uniformly distributed over its cell.
 _INITIAL_VARIANCE = 1 / 12
 
 
@@ -29,16 +29,17 @@ class GaussianYOLOV3Head(YOLOV3Head):
     """``YOLOV3Head`` with a variance for each of the encoded x, y, w and h.
 
     It takes the stock head's arguments, but ``loss_xy`` and ``loss_wh`` must be likelihood
-    losses. The variances have convolutions of their own, so a stock checkpoint loads with only
-    ``convs_variance`` missing. Detections carry ``variances`` and ``edge_stds``.
+    losses. Separate convolutions predict the variances, so a stock checkpoint loads with only
+    ``convs_variance`` missing. Detections have ``variances`` and ``edge_stds``.
 
     Args:
-        weigh_by_size: Weigh each box's loss by (2 - w * h) / 2, with w and h as shares of the
-            input, as Gaussian YOLOv3 does.
-        scale_gradient: Train the means by their error in standard deviations, not by the loss's
-            own gradient, which under SGD starves the other losses. The loss's value is the same.
+        weigh_by_size: Weight each box's loss by (2 - w * h) / 2, with w and h normalised by the
+            input size, as Gaussian YOLOv3 does.
+        scale_gradient: Use the residual in standard deviations as the gradient of the means.
+            Under SGD, the true gradient is so large that the other losses barely train. The
+            value of the loss does not change.
         predicts_stds: The sigmoids of ``convs_variance`` are standard deviations, as in Darknet's
-            ``[Gaussian_yolo]``. All that the head returns is still of variances.
+            ``[Gaussian_yolo]``. The head still returns variances.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class GaussianYOLOV3Head(YOLOV3Head):
 
     def _init_layers(self) -> None:
         super()._init_layers()
-        # With the generator put back, one seed gives this head and the stock one the same start.
+        # Restore the random state, so that a seed gives this head the stock head's initial weights.
         with torch.random.fork_rng(devices=[]):
             self.convs_variance = nn.ModuleList(
                 nn.Conv2d(channels, self.num_base_priors * 4, 1) for channels in self.out_channels

@@ -1,4 +1,4 @@
-"""YOLOv3's loss, with the class and box terms computed on positive anchors alone."""
+"""YOLOv3's loss, with the class and box terms computed only on positive anchors."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,8 @@ from .maps import at_anchors, objectness_and_anchors
 from .targets import LevelTargets, assign_targets
 from .variances import logits_to_variances
 
-# A size is pulled half as hard as a position, whose sigmoid damps what it learns. At a loss weight
-# of 1, the gradient then has about the stock head's norm, and so the same share after clipping.
+# w and h get half the gradient of x and y, whose updates are damped by a sigmoid. At a loss weight
+# of 1, the gradient then has about the stock head's norm, so gradient clipping has the same effect.
 _WH_GAIN = 0.5
 
 
@@ -25,9 +25,20 @@ def yolo_losses(
     batch_objects: Sequence[InstanceData],
     batch_ignored: Sequence[InstanceData | None] | None,
 ) -> dict[str, list[Tensor]]:
-    """Return ``loss_cls``, ``loss_conf``, ``loss_xy`` and ``loss_wh``, each a list by level.
+    """Compute the training losses of a YOLOv3 head.
 
-    Without ``variance_maps``, and on labels that the stock head gets right, these are its losses.
+    Without ``variance_maps``, the losses equal the stock head's on labels that the stock head
+    handles correctly.
+
+    Args:
+        head: The head that predicted the maps.
+        pred_maps: (B, anchors per cell * (5 + classes), H, W) for each level.
+        variance_maps: (B, anchors per cell * 4, H, W) variance logits for each level, or None.
+        batch_objects: The ground truth of each image.
+        batch_ignored: The ignore regions of each image.
+
+    Returns:
+        ``loss_cls``, ``loss_conf``, ``loss_xy`` and ``loss_wh``, each with one tensor per level.
     """
     batch_ignored = batch_ignored or [None] * len(batch_objects)
     levels = [
@@ -59,8 +70,8 @@ def _level_losses(
         options: list[dict] = [dict(weight=weight), dict(weight=weight)]
         if head.scale_gradient:
             options[0]["outputs"], options[1]["outputs"] = xy, _WH_GAIN * wh
-        offsets = (xy.sigmoid(), target_xy)
-        xy, target_xy = (cell_offsets(head.bbox_coder, each, targets.stride) for each in offsets)
+        xy = cell_offsets(head.bbox_coder, xy.sigmoid(), targets.stride)
+        target_xy = cell_offsets(head.bbox_coder, target_xy, targets.stride)
         loss_xy = on_positives(head.loss_xy, xy, variances[:, :2], target_xy, **options[0])
         loss_wh = on_positives(head.loss_wh, wh, variances[:, 2:], target_wh, **options[1])
 

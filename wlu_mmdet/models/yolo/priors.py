@@ -13,32 +13,33 @@ from ...core.boxes import box_centres, box_sizes
 
 
 class Shapes(NamedTuple):
-    """The S shapes of anchor on all levels. Pairs are x and y."""
+    """The S anchor shapes of all levels. Each pair of values is for x and y."""
 
     sizes: Tensor  # (S, 2)
-    origins: Tensor  # (S, 2) the centre in the first cell
+    origins: Tensor  # (S, 2) the centre of the anchor in the first cell
     strides: Tensor  # (S, 2)
-    grids: Tensor  # (S, 2) columns and rows
+    grids: Tensor  # (S, 2) the number of columns and rows
     firsts: Tensor  # (S,) the index of the anchor in the first cell
-    steps: Tensor  # (S, 2) what the next column and the next row add to that
+    steps: Tensor  # (S, 2) the increase of the anchor index per column and per row
 
 
 class Priors(NamedTuple):
     """The A anchors of all levels, in the head's order."""
 
     boxes: Tensor  # (A, 4)
-    table: Tensor  # (A, 5) the cell's left and top, half the width and height, and the stride
+    table: Tensor  # (A, 5) the cell's left and top, half the anchor's width and height, the stride
     starts: list[int]  # the index of each level's first anchor, and then A
     shapes: Shapes
 
 
 def priors_for(head: YOLOV3Head, pred_maps: Sequence[Tensor]) -> Priors:
+    """Return the cached anchors of ``head`` for the sizes of these output maps."""
     grids = tuple(tuple(pred_map.shape[-2:]) for pred_map in pred_maps)
     return _priors(head.prior_generator, tuple(head.featmap_strides), grids, pred_maps[0].device)
 
 
 @functools.lru_cache(maxsize=32)  # the paper trains on ten sizes
-@torch.inference_mode(False)  # so that training can use what a prediction cached
+@torch.inference_mode(False)  # so that training can use anchors cached during inference
 def _priors(
     generator: YOLOAnchorGenerator, strides: tuple[int, ...], grids: tuple, device: torch.device
 ) -> Priors:
@@ -62,6 +63,13 @@ def _shapes(
         for count, stride, (height, width), start in levels
         for shape in range(count)
     ]
-    strides, extents, steps, firsts = torch.tensor(rows, device=boxes.device).split(2, dim=1)
-    first = boxes[firsts[:, 0]]
-    return Shapes(box_sizes(first), box_centres(first), strides, extents, firsts[:, 0], steps)
+    strides, grid_sizes, steps, firsts = torch.tensor(rows, device=boxes.device).split(2, dim=1)
+    first_anchors = boxes[firsts[:, 0]]
+    return Shapes(
+        box_sizes(first_anchors),
+        box_centres(first_anchors),
+        strides,
+        grid_sizes,
+        firsts[:, 0],
+        steps,
+    )

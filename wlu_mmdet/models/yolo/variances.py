@@ -1,4 +1,4 @@
-"""From the head's logits to variances, and from those to pixels."""
+"""Convert the head's logits to variances, and variances to standard deviations in pixels."""
 
 import math
 
@@ -14,13 +14,13 @@ MIN_VARIANCE = 1e-4
 
 
 def logits_to_variances(logits: Tensor) -> Tensor:
-    """Return float32 variances in [``MIN_VARIANCE``, 1]. One at the floor can still rise."""
+    """Return float32 variances in [``MIN_VARIANCE``, 1]. Gradients can raise a clamped variance."""
     floor = math.log(MIN_VARIANCE / (1 - MIN_VARIANCE))
     return lower_bound(logits.float(), floor).sigmoid()
 
 
 def std_logits_to_variance_logits(logits: Tensor) -> Tensor:
-    """Return the float32 logits whose sigmoids are the squares of these logits' sigmoids."""
+    """Return float32 logits ``v`` such that ``sigmoid(v) == sigmoid(logits) ** 2``."""
     logits = logits.float()
     return logits + logsigmoid(logits) - logits.sigmoid().log1p()
 
@@ -28,17 +28,17 @@ def std_logits_to_variance_logits(logits: Tensor) -> Tensor:
 def variances_to_edge_stds(variances: Tensor, boxes: Tensor, strides: Tensor) -> Tensor:
     """Propagate variances of YOLO's encoded coordinates to box edges, to first order.
 
-    An edge is ``centre ± size / 2``. The centre moves by one stride per unit of x, and the size
-    by itself per unit of w. The two are modelled as independent, so opposite edges are equal.
+    An edge is ``centre ± size / 2``, and centre and size are modelled as independent. So for both
+    x1 and x2, variance = stride² * var(x) + (width / 2)² * var(w), and likewise for y1 and y2.
 
     Args:
-        variances: (N, 4), of the encoded x, y, w, h.
-        boxes: (N, 4), decoded, in input pixels.
-        strides: (N, 1), of the levels that predicted them.
+        variances: (N, 4) variances of the encoded x, y, w, h.
+        boxes: (N, 4) decoded boxes, in input pixels.
+        strides: (N, 1) the stride of the level that predicted each box.
 
     Returns:
         (N, 4) standard deviations of x1, y1, x2, y2, in input pixels.
     """
-    of_centres = variances[:, :2] * strides.square()
-    of_half_sizes = variances[:, 2:] * (box_sizes(boxes) / 2).square()
-    return per_edge((of_centres + of_half_sizes).sqrt())
+    centre_variances = variances[:, :2] * strides.square()
+    half_size_variances = variances[:, 2:] * (box_sizes(boxes) / 2).square()
+    return per_edge((centre_variances + half_size_variances).sqrt())
