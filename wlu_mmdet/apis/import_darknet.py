@@ -15,9 +15,9 @@ from ..models.darknet.cfg import Architecture, read_cfg
 from ..models.darknet.weights import load_weights, read_weights
 from .loading import require_free_model, save_model
 
-_NORM_EPS = 1e-5  # Darknet's
+_NORM_EPS = 1e-5  # as in Darknet
 
-# Darknet's coco.names has Pascal VOC's words for six classes, which COCO's files do not use.
+# Darknet's coco.names spells six classes as Pascal VOC does. COCO's files use these names.
 _COCO_SPELLING = dict(
     motorbike="motorcycle",
     aeroplane="airplane",
@@ -31,14 +31,15 @@ _COCO_SPELLING = dict(
 def import_darknet(
     cfg_file: Path, weights: Path, names: Path, out: Path, overwrite: bool = False
 ) -> None:
-    """Write ``config.py`` and ``model.pth`` into ``out``."""
+    """Convert Darknet's cfg, weights and names to ``config.py`` and ``model.pth`` in ``out``."""
     require_free_model(out, overwrite)
     net, classes = read_cfg(cfg_file), _read_names(names)
     if len(classes) != net.head.classes:
         raise ValueError(
             f"{names} has {len(classes)} names, but the cfg has {net.head.classes} classes."
         )
-    values = read_weights(weights, net.numbers)  # first, so that no cfg alone can use up memory
+    # Check the weights before building the model, because a wrong cfg could exhaust the memory.
+    values = read_weights(weights, net.numbers)
     cfg = _config(net, classes)
     model = MODELS.build(copy.deepcopy(cfg.model))
     load_weights(model, values)
@@ -52,7 +53,7 @@ def _read_names(path: Path) -> tuple[str, ...]:
 
 
 def _config(net: Architecture, classes: tuple[str, ...]) -> Config:
-    """Put the network into the stock-head baseline, which reads COCO from ``data/coco``."""
+    """Return the stock YOLOv3 config with this network in it. It reads COCO from ``data/coco``."""
     cfg = load_config(config("yolov3_d53_416"))
     channels, strides = [lv.channels for lv in net.levels], [lv.stride for lv in net.levels]
     outputs = [level.source for level in net.levels]
@@ -66,7 +67,7 @@ def _config(net: Architecture, classes: tuple[str, ...]) -> Config:
     cfg.model.neck = cfg.model.data_preprocessor.batch_augments = None
     cfg.model.data_preprocessor.pad_size_divisor = math.lcm(*(s for _, s in net.shapes if s))
     cfg.model.test_cfg.final_score_thr = 0
-    del cfg.model.test_cfg["rescore"]  # a child config could not put a dict over None
+    del cfg.model.test_cfg["rescore"]  # a child config cannot override None with a dict
     cfg.model.bbox_head.update(
         num_classes=net.head.classes,
         in_channels=channels,
@@ -92,7 +93,7 @@ def _config(net: Architecture, classes: tuple[str, ...]) -> Config:
         cfg.model.test_cfg.rescore = dict(type="GaussianScore")
 
     cfg.train_dataloader.batch_size = cfg.pop("total_batch").per_pass
-    cfg.test_pipeline[1].update(scale=net.size, keep_ratio=False)  # Darknet stretches
+    cfg.test_pipeline[1].update(scale=net.size, keep_ratio=False)  # as Darknet resizes
     cfg.train_pipeline = [step for step in cfg.train_pipeline if step.type != "Pad"]
     cfg.train_pipeline[4] = cfg.test_pipeline[1]
     for split in ("train", "val", "test"):

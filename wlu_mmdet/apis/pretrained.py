@@ -1,4 +1,4 @@
-"""Models that work by name. Their weights come from their publishers; we ship the calibration."""
+"""Models that load by name. We ship their calibration, and download the publisher's weights."""
 
 import re
 from pathlib import Path
@@ -31,25 +31,25 @@ _RENAMES = {
     r"^bbox_predictor\.layers\.1": "bbox_head.reg_ffn.layers.1",
     r"^bbox_predictor\.layers\.2": "bbox_head.fc_reg",
 }
-# It has an output for each of COCO's ids, in use or not, and a last one for the background.
+# DETR has an output for every COCO id, including unused ids, and a last one for the background.
 _CLASS_ROWS = sorted(set(range(92)) - {0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
 
 def detr_weights() -> dict[str, Tensor]:
-    """Download ``facebook/detr-resnet-50`` once, and name its weights as MMDetection does."""
+    """Return the weights of ``facebook/detr-resnet-50`` with MMDetection's parameter names."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file as load_safetensors
 
     try:
-        given = load_safetensors(hf_hub_download(f"facebook/{DETR}", "model.safetensors"))
+        original = load_safetensors(hf_hub_download(f"facebook/{DETR}", "model.safetensors"))
     except OSError as error:
         cause = f"{DETR} has to be downloaded from huggingface.co once, and that failed."
         raise ConnectionError(f"{cause} Is there a network?") from error
-    for name in [name for name in given if ".q_proj." in name]:
-        parts = [given.pop(name.replace("q_proj", f"{each}_proj")) for each in "qkv"]
-        given[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    for name in [name for name in original if ".q_proj." in name]:
+        parts = [original.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+        original[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
     weights = {}
-    for name, value in given.items():
+    for name, value in original.items():
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = value[_CLASS_ROWS] if "fc_cls" in name else value
@@ -57,6 +57,7 @@ def detr_weights() -> dict[str, Tensor]:
 
 
 def detr_checkpoint() -> dict:
+    """Return a checkpoint with DETR's downloaded weights and the shipped calibration."""
     checkpoint = load_file(DETR_CALIBRATION)
     checkpoint["state_dict"].update(detr_weights())
     return checkpoint

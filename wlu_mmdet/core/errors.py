@@ -1,4 +1,4 @@
-"""False positives, and how well uncertainty ranks the errors of true ones."""
+"""Count false positives, and measure how well uncertainty ranks the errors of true positives."""
 
 import numpy as np
 from scipy.stats import spearmanr
@@ -8,30 +8,38 @@ from .matching import Matches
 
 
 def positives_at_score(matches: Matches, score: float) -> tuple[np.ndarray, np.ndarray]:
-    """Count, at each threshold, the true and the false positives that reach ``score``."""
+    """Return the (T,) counts of true and false positives with at least ``score``, for T IoUs."""
     kept = (matches.detections.scores >= score) & ~matches.ignored
     true = matches.matched >= 0
     return (kept & true).sum(axis=1), (kept & ~true).sum(axis=1)
 
 
 def false_positives_to_find(matches: Matches, counts: np.ndarray) -> np.ndarray:
-    """Count the false positives that it takes to find so many objects, at each threshold.
+    """Count false positives at the highest score threshold that gives ``counts`` true positives.
 
-    Unlike a count at a fixed score, this does not fall when all scores are lowered. It is NaN
-    where the detections never find that many.
+    Unlike a count at a fixed score, this count does not fall when all scores are lowered.
+
+    Args:
+        matches: Detections matched at T IoU thresholds.
+        counts: (T,) the number of true positives to reach at each IoU threshold.
+
+    Returns:
+        (T,) counts. NaN where there are fewer true positives than requested.
     """
     result = np.full(len(counts), np.nan)
     for i, (matched, count) in enumerate(zip(matches.matched, counts, strict=True)):
-        scores = [np.inf, *matches.detections.scores[matched >= 0]]  # that find 0, 1, 2, ...
+        scores = [np.inf, *matches.detections.scores[matched >= 0]]  # by objects found
         if count < len(scores):
             result[i] = positives_at_score(matches, scores[count])[1][i]
     return result
 
 
 def uncertainty_and_error(matches: Matches) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Give each coordinate's predicted std and absolute error, for the true positives.
+    """Return the (N,) predicted stds and absolute errors of the true positives, by coordinate.
 
-    Errors and edge stds are relative to the box's size. In pixels, size alone would rank them.
+    The keys are x, y, w and h if the detections have ``variances``, and x1, y1, x2 and y2 if they
+    have ``edge_stds``. Errors and edge stds are relative to the box size, because in pixels both
+    would correlate through the size alone.
     """
     detections, objects = matches.pairs()
     sizes = edge_sizes(detections.bboxes)
@@ -49,7 +57,7 @@ def uncertainty_and_error(matches: Matches) -> dict[str, tuple[np.ndarray, np.nd
 
 
 def rank_correlations(matches: Matches) -> dict[str, float]:
-    """Spearman's correlation of each coordinate's uncertainty with its error, or NaN."""
+    """Return Spearman's correlation of std with error by coordinate; NaN if the std is constant."""
     return {
         name: float(spearmanr(stds, errors)[0]) if len(set(stds.tolist())) > 1 else np.nan
         for name, (stds, errors) in uncertainty_and_error(matches).items()

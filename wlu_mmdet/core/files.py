@@ -1,4 +1,4 @@
-"""Write files whole or not at all."""
+"""Write files atomically: completely or not at all."""
 
 import contextlib
 import csv
@@ -16,7 +16,7 @@ import psutil
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes ``path`` if the block succeeds."""
+    """Yield a temporary path, which is renamed to ``path`` if the block raises no exception."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _clean_once(path.parent.absolute())
     scratch = path.with_name(f".partial-{os.getpid()}{path.suffix}")
@@ -30,25 +30,26 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_abandoned_files(folder: Path) -> None:
-    """Remove the scratch files of :func:`replacing` whose process was killed."""
+    """Remove the temporary files that :func:`replacing` left behind in killed processes."""
     for file in folder.glob(".partial-*"):
         owner = re.fullmatch(r"\.partial-(\d{1,9})(\.\w+)?", file.name)
-        # In a container, each run may have the same process number as the last.
+        # In a container, each run may have the same process id as the previous run.
         if owner and (int(owner[1]) == os.getpid() or not psutil.pid_exists(int(owner[1]))):
             with contextlib.suppress(OSError):  # another user's, or just removed
                 file.unlink()
 
 
-_clean_once = functools.cache(remove_abandoned_files)  # listing at each write would be quadratic
+_clean_once = functools.cache(remove_abandoned_files)  # once per folder, not once per write
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8", "backslashreplace")  # a file name can hold any bytes
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    """Write a table in which a spreadsheet takes no text for a formula, and reads any script."""
+    """Write a CSV file for spreadsheets: formulas are escaped, and non-ASCII text gets a BOM."""
 
     def cell(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
@@ -61,7 +62,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Mapping[str, Any
 
 
 def digest(path: str | Path) -> str:
-    """Identify a file by its content."""
+    """Return the hexadecimal SHA-256 of a file's content."""
     checksum = hashlib.sha256()
     with Path(path).open("rb") as file:
         while block := file.read(2**20):
@@ -70,7 +71,7 @@ def digest(path: str | Path) -> str:
 
 
 def require_free(*paths: Path, overwrite: bool) -> None:
-    """Raise ``FileExistsError`` before any work is done, rather than replace a file unasked."""
+    """Raise an error if a path exists and ``overwrite`` is false, or if a parent is a file."""
     for path in paths:
         if path.exists() and not overwrite:
             raise FileExistsError(f"{path} exists. Choose another --out, or add --overwrite.")

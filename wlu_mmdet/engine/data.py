@@ -1,4 +1,4 @@
-"""A config's labelled images, loaded as they are at test time."""
+"""Load a config's labelled images with its test pipeline."""
 
 import copy
 import filecmp
@@ -19,10 +19,10 @@ from .logs import quietly
 
 
 def labelled_images(cfg: Config, split: str) -> BaseDataset:
-    """Build the images of ``cfg.<split>_dataloader``, each once, with the test pipeline."""
+    """Return the dataset of ``cfg.<split>_dataloader``, without repeats, with the test pipeline."""
     if not (loader := cfg.get(f"{split}_dataloader")):
         raise ValueError(f"The config has no {split}_dataloader.")
-    parts = [_built(cfg, split, settings) for settings in leaves(loader)]
+    parts = [_build_dataset(cfg, split, settings) for settings in leaves(loader)]
     files = ", ".join(dict.fromkeys(str(part.ann_file) for part in parts))
     if not sum(map(len, parts)):
         raise ValueError(f"{files} has no usable images.")
@@ -36,14 +36,14 @@ def labelled_images(cfg: Config, split: str) -> BaseDataset:
     return joined
 
 
-def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
+def _build_dataset(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
     init_default_scope("mmdet")
-    settings, tested = copy.deepcopy(settings), innermost(inference_loader(cfg))
+    settings, test_dataset = copy.deepcopy(settings), innermost(inference_loader(cfg))
     if "type" not in settings:  # a calib_dataloader need only say where its images are
         settings.update(
-            type="WLUDataset", metainfo=settings.get("metainfo", tested.get("metainfo"))
+            type="WLUDataset", metainfo=settings.get("metainfo", test_dataset.get("metainfo"))
         )
-    settings.pipeline = tested.pipeline
+    settings.pipeline = test_dataset.pipeline
     try:
         with quietly():
             return DATASETS.build(settings)
@@ -53,7 +53,7 @@ def _built(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
 
 
 def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) -> list[Path]:
-    """List those of ``images`` that ``datasets`` have too, in this folder or copied to another."""
+    """Return the paths of the ``images`` that are also in ``datasets``, by name and content."""
 
     def paths(dataset: BaseDataset) -> Iterator[Path]:
         files = (Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset)))
@@ -62,10 +62,10 @@ def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) ->
     known = defaultdict(list)  # by name, so that few files are ever compared
     for settings in datasets:
         try:
-            dataset = _built(cfg, "train", ConfigDict(settings))
+            dataset = _build_dataset(cfg, "train", ConfigDict(settings))
         except (OSError, ValueError):  # a model is often used far from its data
             source = settings.get("ann_file", "A dataset")
-            print(f"{source} cannot be read, so the model may know these images.", file=sys.stderr)
+            print(f"{source} cannot be read, so overlap with it was not checked.", file=sys.stderr)
             continue
         for path in paths(dataset):
             known[path.resolve().name].append(path)
@@ -77,13 +77,13 @@ def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) ->
 
 
 def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
-    """Return those of ``images`` that the config trains on, or that its model was trained on."""
+    """Return the paths of the ``images`` that are in the training data of the config or model."""
     loader = cfg.get("train_dataloader")
     return shared_images(cfg, images, leaves(loader) if loader else cfg.get("trained_on", []))
 
 
 def require_unseen(cfg: Config, images: BaseDataset) -> None:
-    """Raise ``ValueError`` if the config trains on these images."""
+    """Raise ``ValueError`` if any of these calibration images is also a training image."""
     if seen := training_images_among(cfg, images):
         raise ValueError(
             f"{len(seen)} calibration images, such as {seen[0]}, are training images too. "
@@ -94,9 +94,9 @@ def require_unseen(cfg: Config, images: BaseDataset) -> None:
 def batches(
     cfg: Config, dataset: BaseDataset, rows: Sequence[int], title: str = ""
 ) -> Iterator[dict]:
-    """Load some images in order, with a progress bar.
+    """Return an iterator over batches of the images at ``rows``. A ``title`` adds a progress bar.
 
-    Batches are those of the config's test loader, because padding changes a network's outputs.
+    The batch size is that of the config's test loader, because padding changes a network's outputs.
     """
     settings = inference_loader(cfg)
     loader = DataLoader(

@@ -21,9 +21,9 @@ class UnusableGpuError(RuntimeError):
 
 
 def require_usable_gpu() -> None:
-    """Raise ``UnusableGpuError`` where training would fall back to the CPU beside an NVIDIA GPU.
+    """Raise ``UnusableGpuError`` if the machine has an NVIDIA GPU that torch cannot use.
 
-    Hiding the GPUs with ``CUDA_VISIBLE_DEVICES`` asks for the CPU.
+    Hiding the GPUs with ``CUDA_VISIBLE_DEVICES`` selects the CPU, and skips this check.
     """
     hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
@@ -38,7 +38,7 @@ def require_usable_gpu() -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:  # the second is from a build without CUDA
+    except (RuntimeError, AssertionError) as error:  # AssertionError: a build without CUDA
         cause = f"{str(error).split('. ')[0].rstrip('.')}."
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     raise UnusableGpuError(
@@ -49,7 +49,7 @@ def require_usable_gpu() -> None:
 
 
 def usable_device(name: str | None) -> torch.device:
-    """Return the named device, or else the best one. Raise ``ValueError`` if there is none such."""
+    """Return the named device, by default the best one. Raise ``ValueError`` if it is unusable."""
     try:
         return torch.empty(0, device=name or get_device()).device
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three
@@ -58,7 +58,7 @@ def usable_device(name: str | None) -> torch.device:
 
 
 def select_device(name: str) -> None:
-    """Make this the device that MMEngine and our commands use from now on."""
+    """Set the device that MMEngine and the ``wlu`` commands use from now on."""
     device = usable_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -81,7 +81,7 @@ class CpuAmpOptimWrapper(OptimWrapper):
 
     def step(self, **kwargs: Any) -> None:
         """Skip a step whose gradients are not finite, as ``GradScaler`` does on a GPU."""
-        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
-        sums = [each.grad.sum() for each in parameters if each.grad is not None]
+        parameters = [param for group in self.optimizer.param_groups for param in group["params"]]
+        sums = [param.grad.sum() for param in parameters if param.grad is not None]
         if not sums or torch.stack(sums).isfinite().all():
             super().step(**kwargs)

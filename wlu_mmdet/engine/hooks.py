@@ -1,4 +1,4 @@
-"""Hooks that end a run before it goes wrong, and keep its last good checkpoint."""
+"""Hooks that stop a misconfigured or diverging run, and keep its last good checkpoint."""
 
 import contextlib
 import copy
@@ -23,6 +23,7 @@ class ClassCountError(ValueError):
 
 
 def divergence(runner: Runner, what: str, steps: int = 1) -> FloatingPointError:
+    """Return the error to raise when ``what`` has not been finite for ``steps`` iterations."""
     last = runner.message_hub.runtime_info.get("last_good_ckpt")
     kept = f"The last good checkpoint is {last}." if last else "No checkpoint was saved yet."
     return FloatingPointError(
@@ -32,7 +33,7 @@ def divergence(runner: Runner, what: str, steps: int = 1) -> FloatingPointError:
 
 
 class ClassCountHook(Hook):
-    """Refuse a head whose number of classes is not the data's, before the first step."""
+    """Raise ``ClassCountError`` before the first step if head and data differ in class count."""
 
     def before_train(self, runner: Runner) -> None:
         self._check(runner, runner.train_dataloader.dataset)
@@ -54,11 +55,11 @@ class ClassCountHook(Hook):
 
 
 class FiniteLossHook(Hook):
-    """End the run when the loss is NaN or infinite.
+    """Stop the run when the loss is NaN or infinite.
 
-    Mixed precision overflows now and then, and the optimizer skips that step. There the run ends
-    only after ``_MAX_SKIPPED_STEPS`` in a row. The skipped step has still spoilt the batch-norm
-    statistics, so those are put back.
+    With mixed precision, occasional overflows are normal and the optimizer skips those steps, so
+    the run stops only after ``_MAX_SKIPPED_STEPS`` in a row. A skipped step still corrupts the
+    batch-norm statistics, so the hook restores them.
     """
 
     priority = "HIGHEST"
@@ -90,24 +91,24 @@ class SafeCheckpointHook(CheckpointHook):
     """``CheckpointHook`` that removes an old checkpoint after saving the new one, not before."""
 
     def _save_checkpoint_with_step(self, *args: Any, **kwargs: Any) -> None:
-        with self._removing_last():
+        with self._deferring_removal():
             super()._save_checkpoint_with_step(*args, **kwargs)
 
     def _save_best_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self._removing_last():
+        with self._deferring_removal():
             super()._save_best_checkpoint(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _removing_last(self) -> Iterator[None]:
+    def _deferring_removal(self) -> Iterator[None]:
         backend: Any = self.file_backend  # type: ignore[has-type]
-        doomed: list[str] = []
+        to_remove: list[str] = []
         self.file_backend = copy.copy(backend)
-        self.file_backend.remove = doomed.append
+        self.file_backend.remove = to_remove.append
         try:
             yield
         finally:
             self.file_backend = backend
         current = {self.last_ckpt, getattr(self, "best_ckpt_path", None)}
         current.update(getattr(self, "best_ckpt_path_dict", {}).values())
-        for path in set(doomed) - current:
+        for path in set(to_remove) - current:
             backend.remove(path)

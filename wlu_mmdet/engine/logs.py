@@ -1,4 +1,4 @@
-"""Keep the stack's log out of our commands' output."""
+"""Keep the logs of MMEngine and pycocotools out of the commands' output."""
 
 import contextlib
 import io
@@ -10,8 +10,8 @@ from mmengine.logging import MMLogger
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hide what MMEngine and pycocotools print, but for warnings. Log files get everything."""
-    console = MMLogger.get_current_instance().handlers[0]  # which holds the real stdout
+    """Hide what MMEngine and pycocotools print, except warnings. Log files are not affected."""
+    console = MMLogger.get_current_instance().handlers[0]  # not affected by redirect_stdout
     level = console.level
     console.setLevel(logging.WARNING)
     try:

@@ -1,4 +1,4 @@
-"""MMEngine's runner, mended for CPUs and for long runs."""
+"""MMEngine's runner, with fixes for CPUs and for long runs."""
 
 import copy
 from pathlib import Path
@@ -29,7 +29,7 @@ from .layout import to_channels_last
 from .loop import WLUTrainLoop
 from .safe_loading import stored_classes
 
-# MMEngine demands all of a stage's keys or none. The first one decides here.
+# MMEngine requires all of a stage's keys or none. Without the dataloader, we clear the others.
 _STAGE_KEYS = (
     ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler"),
     ("val_dataloader", "val_cfg", "val_evaluator"),
@@ -37,20 +37,20 @@ _STAGE_KEYS = (
 )
 
 
-def _swapped(settings: Any, stock: str, ours: str | type) -> Any:
-    """Put our subclass in the place of a stock component that has a fault."""
+def _replace_type(settings: Any, stock: str, replacement: str | type) -> Any:
+    """Return ``settings``, with the type changed to ``replacement`` if it is ``stock``."""
     if isinstance(settings, dict) and settings.get("type") == stock:
-        return ConfigDict({**settings, "type": ours})
+        return ConfigDict({**settings, "type": replacement})
     return settings
 
 
 @RUNNERS.register_module()
 class WLURunner(Runner):
-    """The stock runner with its faults mended. Select it with ``runner_type="WLURunner"``.
+    """MMEngine's ``Runner`` with its bugs fixed. Select it with ``runner_type="WLURunner"``.
 
-    It reads two more config keys. ``overwrite=True`` lets a new run start in a work folder that has
-    checkpoints. ``channels_last=True`` stores the weights in that memory format, which is faster on
-    a CPU, and there the default for ``GaussianYOLOV3Head``.
+    It reads two extra config keys. ``overwrite=True`` lets a new run start in a work folder that
+    has checkpoints. ``channels_last=True`` stores the weights in that memory format, which is
+    faster on a CPU. It is the default for ``GaussianYOLOV3Head`` on a CPU.
     """
 
     _load_from: Any
@@ -78,27 +78,28 @@ class WLURunner(Runner):
             model.pop("data_preprocessor", None)
         if isinstance(model, dict) and (model.get("test_cfg") or {}).get("flip"):
             model = as_wlu_detector(model)  # a stock detector would not read that key
-        built = super().build_model(_swapped(model, "DetTTAModel", "WLUTTAModel"))
+        built = super().build_model(_replace_type(model, "DetTTAModel", "WLUTTAModel"))
         if isinstance(built, WLUDetector):
             built.cfg = self.cfg  # lets it refuse intervals at another input size
         return built
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
         loader = self._train_dataloader
-        loop = _swapped(loop, "IterBasedTrainLoop", WLUTrainLoop)
+        loop = _replace_type(loop, "IterBasedTrainLoop", WLUTrainLoop)
         if isinstance(loop, dict) and isinstance(loader, dict) and "total_batch" in self.cfg:
             accumulates = loop.get("type") in (WLUTrainLoop, "WLUTrainLoop")
             if loader.get("batch_size") is None and not accumulates:
                 loader["batch_size"] = self.cfg.total_batch.per_pass
             if size := loader.get("batch_size"):
                 self.logger.info(f"Each step takes {size * self.world_size} images.")
-        preprocessor = getattr(self.model, "module", self.model).data_preprocessor
+        model: Any = getattr(self.model, "module", self.model)
+        preprocessor = model.data_preprocessor
         if (
             isinstance(loop, dict)
             and isinstance(loader, dict)
             and isinstance(loader["dataset"], dict)
         ):
-            datasets = [each for each in leaves(loader) if each.get("type") == "WLUDataset"]
+            datasets = [item for item in leaves(loader) if item.get("type") == "WLUDataset"]
             if datasets and type(preprocessor) is DetDataPreprocessor:
                 preprocessor.register_forward_pre_hook(apply_gain)
                 for dataset in datasets:
@@ -107,18 +108,19 @@ class WLURunner(Runner):
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         if get_device() == "cpu":
-            optim_wrapper = _swapped(optim_wrapper, "AmpOptimWrapper", CpuAmpOptimWrapper)
+            optim_wrapper = _replace_type(optim_wrapper, "AmpOptimWrapper", CpuAmpOptimWrapper)
         return super().build_optim_wrapper(optim_wrapper)
 
     def build_visualizer(self, visualizer: Any = None) -> Any:
-        return super().build_visualizer(_swapped(visualizer, "DetLocalVisualizer", "WLUVisualizer"))
+        visualizer = _replace_type(visualizer, "DetLocalVisualizer", "WLUVisualizer")
+        return super().build_visualizer(visualizer)
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
-        is_ours = any(isinstance(each, GaussianYOLOV3Head) for each in model.children())
-        if self.cfg.get("channels_last", is_ours and get_device() == "cpu"):
+        is_gaussian_yolo = any(isinstance(item, GaussianYOLOV3Head) for item in model.children())
+        if self.cfg.get("channels_last", is_gaussian_yolo and get_device() == "cpu"):
             to_channels_last(model)
         if self.distributed and get_device() == "cpu" and model_wrapper_cfg is None:
-            model = revert_sync_batchnorm(model)  # which torch has for GPUs alone
+            model = revert_sync_batchnorm(model)  # SyncBatchNorm needs a GPU
             model_wrapper_cfg = dict(
                 device_ids=None,  # MMEngine passes the local rank, which only a GPU model takes
                 broadcast_buffers=False,
@@ -132,20 +134,20 @@ class WLURunner(Runner):
         if isinstance(dataloader, dict) and not dataloader.get("num_workers"):
             dataloader = {**dataloader, "persistent_workers": False}
         built = Runner.build_dataloader(dataloader, *args, **kwargs)
-        getattr(built.dataset, "require_images", lambda: None)()  # now, not at the first validation
+        getattr(built.dataset, "require_images", lambda: None)()  # fail early on missing images
         return built
 
     def register_default_hooks(self, hooks: dict | None = None) -> None:
         hooks = dict(hooks or {})
         checkpoint = hooks.get("checkpoint", dict(type="CheckpointHook", interval=1))
-        hooks["checkpoint"] = _swapped(checkpoint, "CheckpointHook", "SafeCheckpointHook")
+        hooks["checkpoint"] = _replace_type(checkpoint, "CheckpointHook", "SafeCheckpointHook")
         super().register_default_hooks(hooks)
         self.register_hook(FiniteLossHook())
         self.register_hook(ClassCountHook())
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
-        """Save finite weights only, and to a local folder whole or not at all."""
+        """Save a checkpoint, atomically if the folder is local. Refuse non-finite weights."""
         if not all(value.isfinite().all() for value in self.model.state_dict().values()):
             raise divergence(self, "The weights")
         if "://" in str(out_dir):
@@ -161,7 +163,7 @@ class WLURunner(Runner):
         return super().train()
 
     def _claim_work_dir(self, work_dir: Path) -> None:
-        """Leave only this run's checkpoints in the folder, so that ``--resume`` takes no other."""
+        """Move other runs' checkpoints aside, so that ``--resume`` finds only this run's."""
         resumes, start = self._resume, self._load_from
         if not (resumes or self.cfg.get("overwrite")) and (earlier := latest_checkpoint(work_dir)):
             raise FileExistsError(
@@ -184,7 +186,7 @@ class WLURunner(Runner):
         if self._resume and not self._load_from and not self._has_loaded:
             self._load_from = latest_checkpoint(Path(self.work_dir))
             if not self._load_from:
-                # `--resume` erases `load_from`, which a run that saved nothing yet must start from.
+                # No checkpoint yet: start from the config's `load_from`, which `--resume` erased.
                 written = Config.fromfile(self.cfg.filename) if self.cfg.filename else {}
                 self._resume, self._load_from = False, written.get("load_from")
         super().load_or_resume()

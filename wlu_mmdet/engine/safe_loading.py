@@ -1,9 +1,9 @@
 """Load MMEngine's checkpoints without running code from them.
 
 On torch >= 2.6 MMEngine cannot open its own checkpoints, because they hold NumPy arrays and
-``HistoryBuffer`` objects. On older torch, and from a URL on any torch, it opens them by
-unpickling whatever they contain. Both are mended by one allow-list, which is in force only while
-we load, and yields to the user's own safe globals.
+``HistoryBuffer`` objects. On older torch, and from a URL on any torch, it unpickles whatever they
+contain. One allow-list fixes both problems. It applies only during our loads, and the user's safe
+globals take precedence over it.
 """
 
 import argparse
@@ -37,14 +37,21 @@ from ..models.validity import embed_calibrator, pop_calibrator, settings_of
 from .configs.text import parse_config
 
 _HAS_SAFE_GLOBALS = torch.__version__ >= "2.6"  # the first that takes (object, name) pairs
-# torch raises a plain RuntimeError for trouble with a device, as it does for a damaged archive.
-_DEVICE_TROUBLE = re.compile(r"memory|device|driver|\b(cuda|cudnn|hip|mps)\b", re.IGNORECASE)
+# torch raises a plain RuntimeError both for a device error and for a damaged archive.
+_DEVICE_ERROR = re.compile(r"memory|device|driver|\b(cuda|cudnn|hip|mps)\b", re.IGNORECASE)
 # What a damaged archive or pickle raises depends on its bytes.
-_DAMAGE = (pickle.UnpicklingError, struct.error, EOFError, LookupError, RuntimeError, ValueError)
+_DAMAGED_FILE_ERRORS = (
+    pickle.UnpicklingError,
+    struct.error,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def _history_statistic(owner: object, name: str) -> Callable:
-    """Stand in for ``getattr``, which checkpoints call for these four methods alone."""
+    """A restricted ``getattr``: checkpoints need it only for four methods of ``HistoryBuffer``."""
     if owner is not HistoryBuffer or name not in ("min", "max", "mean", "current"):
         raise pickle.UnpicklingError(f"Refused to load getattr({owner!r}, {name!r}).")
     return getattr(HistoryBuffer, name)
@@ -59,7 +66,7 @@ _ALLOWED: dict[str, Any] = {
     **{f"{kind.__module__}.{kind.__qualname__}": kind for kind in _PLAIN_TYPES},
     "_codecs.encode": codecs.encode,
     "builtins.getattr": _history_statistic,
-    # torch's own unpickler fills no other kind of dict than a plain one.
+    # torch's unpickler cannot fill a defaultdict, so it gets a plain dict.
     "collections.defaultdict": (lambda *_: {}) if _HAS_SAFE_GLOBALS else collections.defaultdict,
     # NumPy 2 renamed `core`. Both names are listed so that checkpoints move between stacks.
     **{
@@ -96,20 +103,22 @@ _ALLOW_LIST_PICKLE = types.SimpleNamespace(
 
 @contextlib.contextmanager
 def _restricted() -> Iterator[dict[str, Any]]:
-    """Yield the options under which ``torch.load`` takes the allow-list and nothing else."""
+    """Yield the ``torch.load`` options that restrict unpickling to the allow-list."""
     if os.getenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") == "1":
         yield dict(weights_only=False)
     elif _HAS_SAFE_GLOBALS:
-        theirs = _users_globals()
-        ours: list = [(value, name) for name, value in _ALLOWED.items() if name not in theirs]
-        with torch.serialization.safe_globals(ours):
+        user_globals = _users_globals()
+        extra_globals: list = [
+            (value, name) for name, value in _ALLOWED.items() if name not in user_globals
+        ]
+        with torch.serialization.safe_globals(extra_globals):
             yield dict(weights_only=True)
     else:
         yield dict(pickle_module=_ALLOW_LIST_PICKLE)
 
 
 def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
-    """Read a checkpoint that holds nothing but tensors, arrays and plain data."""
+    """Return the checkpoint in a file, which may hold only tensors, arrays and plain data."""
     remote = "://" in str(filename)
     path = filename if remote else Path(filename).expanduser()
     file = io.BytesIO(fileio.get(path)) if remote else path
@@ -118,8 +127,8 @@ def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
             checkpoint = torch.load(file, map_location, **options)
     except IsADirectoryError:
         raise IsADirectoryError(f"{path} is a folder. Name the .pth file in it.") from None
-    except _DAMAGE as error:
-        if isinstance(error, RuntimeError) and _DEVICE_TROUBLE.search(str(error)):
+    except _DAMAGED_FILE_ERRORS as error:
+        if isinstance(error, RuntimeError) and _DEVICE_ERROR.search(str(error)):
             raise
         raise pickle.UnpicklingError(
             f"{path} is not a checkpoint, is damaged, or holds objects that could run code. If it "
@@ -132,13 +141,13 @@ def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
 
 
 def stored_classes(checkpoint: Mapping[str, Any]) -> Sequence[str] | None:
-    """Find the class names where MMDetection 3 or 2 put them."""
+    """Return the class names in an MMDetection 3 or 2 checkpoint, or None if it has none."""
     meta = checkpoint.get("meta", {})
     return meta.get("dataset_meta", {}).get("classes") or meta.get("CLASSES")
 
 
 def load_url(url: str, map_location: Any = "cpu") -> Any:
-    """Download a checkpoint into torch's cache, once per machine, and read it as a file."""
+    """Return the checkpoint at a URL. It is downloaded into torch's cache once per machine."""
     path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -149,7 +158,7 @@ def load_url(url: str, map_location: Any = "cpu") -> Any:
 
 
 def load_named(name: str, map_location: Any = "cpu") -> Any:
-    """Look a model up as MMEngine does, whose own loaders for these names unpickle freely."""
+    """Return a checkpoint such as ``torchvision://resnet50``, without MMEngine's unsafe loaders."""
     scheme, key = name.split("://", 1)
     if scheme == "mmcls":
         sources = stock.get_mmcls_models()
@@ -169,16 +178,16 @@ def load_named(name: str, map_location: Any = "cpu") -> Any:
 
 
 def migrate(checkpoint: Any) -> Any:
-    """Return a loaded checkpoint, with a calibration of format 1 completed in place.
+    """Return the checkpoint, after upgrading a format 1 calibration in place.
 
-    Format 1 did not record the model's settings, but has them in the config beside it.
+    Format 1 did not record the model's settings, so they are read from the checkpoint's config.
     """
     state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
     if not isinstance(state, dict) or int(state.get("calibration.format_version", 0)) != 1:
         return checkpoint
     calibrator = pop_calibrator(state)
     assert calibrator
-    with contextlib.suppress(KeyError, ValueError):  # someone took the config out
+    with contextlib.suppress(KeyError, ValueError):  # the config is missing or unreadable
         names = ("model", "test_dataloader", "val_dataloader")
         cfg = Config(parse_config(checkpoint["meta"]["cfg"], names))
         calibrator.settings["settings"] |= settings_of(cfg["model"], cfg["model"]["test_cfg"], cfg)

@@ -1,4 +1,4 @@
-"""Give batch norm back to weights that were folded for deployment, so that they train well."""
+"""Restore batch norm in weights that were folded for deployment, so that they can be trained."""
 
 from typing import Any
 
@@ -18,7 +18,8 @@ _IMAGES = 16
 class UnfoldNormHook(Hook):
     """Before the first step, restore the statistics of every batch norm that was folded.
 
-    Such a layer only adds a bias. In training it would normalise instead, and wreck the network.
+    A folded batch norm only adds a bias. In training mode it would normalise its input instead,
+    which would destroy what the network has learnt.
     """
 
     def before_train(self, runner: Runner) -> None:
@@ -41,7 +42,7 @@ def _is_folded(block: nn.Module) -> bool:
 
 @torch.no_grad()
 def unfold(model: nn.Module, blocks: list[Any], batch: dict) -> None:
-    """Set each block's statistics to those of ``batch``, and leave what it computes as it is."""
+    """Set the blocks' batch-norm statistics from ``batch``, without changing their outputs."""
     seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def record(norm: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -55,7 +56,7 @@ def unfold(model: nn.Module, blocks: list[Any], batch: dict) -> None:
         if (norm := block.norm) in seen:
             variance, mean = seen[norm]
             slope = norm.weight / (norm.running_var + norm.eps).sqrt()
-            # Filters get length 1, so that one learning rate suits them all.
+            # Scale the filters to unit norm, so that one learning rate suits them all.
             length = block.conv.weight.flatten(1).norm(dim=1).clamp(min=1e-12)
             for parameter in block.conv.parameters():
                 parameter /= length.view(-1, *[1] * (parameter.dim() - 1))

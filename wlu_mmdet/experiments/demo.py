@@ -1,4 +1,4 @@
-"""``wlu demo``: train on generated scenes, and see whether the blurred edges come out uncertain."""
+"""``wlu demo``: train on generated scenes, and check that blurred edges get a larger std."""
 
 import json
 from dataclasses import dataclass
@@ -25,17 +25,17 @@ from .scenes import CLASSES, write_scenes
 
 _TRAIN_IMAGES, _CALIBRATION_IMAGES, _VAL_IMAGES = 800, 300, 200
 _SHOWN_SCORE = 0.3
-_STAMP = ".demo.json"
+_DIGESTS_FILE = ".demo.json"
 
 
 @dataclass
 class DemoResult:
-    """What the demo measured on scenes that it did not train on."""
+    """The demo's results on the validation scenes."""
 
     mean_ap: float
-    sharp_std: float  # the median predicted for sharp edges, in pixels
+    sharp_std: float  # the median predicted std of sharp edges, in pixels
     blurred_std: float
-    ranked_right: float  # the share of (blurred, sharp) pairs with the blurred edge less certain
+    ranked_right: float  # the share of (blurred, sharp) pairs where blurred has the larger std
     coverage: float  # of the 90% intervals
     picture: Path
 
@@ -51,13 +51,13 @@ class DemoResult:
 
 
 def demo(out: Path, overwrite: bool = False) -> DemoResult:
-    """Write the scenes, ``config.py``, ``model.pth`` and ``detections.png`` into ``out``."""
+    """Return the demo's results, after writing its scenes, model and picture into ``out``."""
     out = out.resolve()
-    _require_own(out, overwrite)
+    _require_only_demo_files(out, overwrite)
     try:
         return _run(out)
     finally:  # also if interrupted
-        write_text(out / _STAMP, json.dumps(_digests(out)))
+        write_text(out / _DIGESTS_FILE, json.dumps(_digests(out)))
 
 
 def _run(out: Path) -> DemoResult:
@@ -102,9 +102,9 @@ def _digests(out: Path) -> dict[str, str]:
     return {file.relative_to(out).as_posix(): digest(file) for file in files if file.is_file()}
 
 
-def _require_own(out: Path, overwrite: bool) -> None:
-    """Go on only if all that the demo replaces is as a demo left it."""
-    stamp = out / _STAMP
+def _require_only_demo_files(out: Path, overwrite: bool) -> None:
+    """Raise ``FileExistsError`` if the demo would replace a file that no earlier demo wrote."""
+    stamp = out / _DIGESTS_FILE
     written = json.loads(stamp.read_bytes()) if stamp.exists() else {}
     changed = [name for name, now in _digests(out).items() if written.get(name) != now]
     require_free(*(out / name for name in changed), overwrite=overwrite)

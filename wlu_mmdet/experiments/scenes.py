@@ -1,7 +1,7 @@
-"""Generated scenes in which it is known which edges are hard to place.
+"""Generate scenes of coloured tiles, for which the uncertainty of every edge is known.
 
-Each tile is blurred across its left and right edges, its top and bottom, both or neither.
-Its label is off by as much as the edge is blurred.
+A tile is blurred horizontally, vertically, in both directions or in neither. The ground truth of
+an edge gets Gaussian noise with the same standard deviation as the blur.
 """
 
 import json
@@ -15,14 +15,14 @@ CLASSES = ("warm", "cool")
 IMAGE_SIZE = 128
 
 _COLOURS = np.array([[215, 85, 65], [65, 125, 215]])
-_SHARP, _BLURRED = 0.4, 4.0  # standard deviations in pixels, of the blur and of the label
+_SHARP, _BLURRED = 0.4, 4.0  # standard deviations in pixels, of the blur and of the label noise
 _TILE_SIZES = (24, 46)
 
 
 def write_scenes(folder: Path, split: str, count: int, seed: int) -> Path:
-    """Write images to ``folder/split/`` and return the path of their COCO file.
+    """Write ``count`` images to ``folder/split/`` and return the path of their COCO file.
 
-    Each annotation has one more key, ``blurred``: a boolean for each of x1, y1, x2, y2.
+    Every annotation has the extra key ``blurred``: four booleans, for x1, y1, x2 and y2.
     """
     rng = np.random.default_rng(seed)
     (folder / split).mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def write_scenes(folder: Path, split: str, count: int, seed: int) -> Path:
 
 
 def _scene(rng: np.random.Generator) -> tuple[np.ndarray, list[dict]]:
-    """Draw a tile in each of two to four quarters of the image."""
+    """Return an RGB image with a tile in two to four of its quarters, and their annotations."""
     canvas = np.full((IMAGE_SIZE, IMAGE_SIZE, 3), rng.uniform(25, 70))
     pixel_centres = np.arange(IMAGE_SIZE)[:, None] + 0.5
     half = IMAGE_SIZE / 2
@@ -55,10 +55,10 @@ def _scene(rng: np.random.Generator) -> tuple[np.ndarray, list[dict]]:
         blur = np.where(blurred, _BLURRED, _SHARP)
         label = int(rng.integers(len(CLASSES)))
 
-        # (pixels, 2): how much of the tile covers each column and each row
-        cover = ndtr((pixel_centres - start) / blur) * ndtr((start + size - pixel_centres) / blur)
+        # (pixels, 2): the tile's opacity in each column and each row
+        opacity = ndtr((pixel_centres - start) / blur) * ndtr((start + size - pixel_centres) / blur)
         colour = _COLOURS[label] + rng.uniform(-25, 25, size=3)
-        canvas += np.outer(cover[:, 1], cover[:, 0])[..., None] * (colour - canvas)
+        canvas += np.outer(opacity[:, 1], opacity[:, 0])[..., None] * (colour - canvas)
 
         low, high = rng.normal([start, start + size], blur).clip(0, IMAGE_SIZE)
         width, height = high - low

@@ -1,1 +1,1 @@
-"""Pictures for people."""
+"""Tables, plots, drawings and HTML reports."""

@@ -1,4 +1,4 @@
-"""An ablation's results as Markdown and as one self-contained page."""
+"""Format the results of ``wlu ablate`` as Markdown or as a self-contained HTML page."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +12,12 @@ from .tables import Table, interval, number
 
 
 def markdown(results: Mapping[str, Any]) -> str:
+    """Return the tables of an ablation as Markdown."""
     return "\n".join(table.markdown() for table in _tables(results))
 
 
 def html_page(results: Mapping[str, Any], example: Mapping[str, Image.Image]) -> str:
+    """Return an HTML page with the tables, the plots and the captioned ``example`` images."""
     figures = {"Gains": plots.gains(results["rows"])}
     if results["uncertainty"]:
         title = f"Uncertainty against error: {results['shown']}"
@@ -43,6 +45,7 @@ def _tables(results: Mapping[str, Any]) -> list[Table]:
 
 
 def accuracy_table(results: Mapping[str, Any]) -> Table:
+    """Return a table of every method's AP and its mAP gain over the first two references."""
     rows, metrics = results["rows"], ["mAP", "AP50", "AP75", "AP90"]
     references = list(rows[0]["gains"])[:2]
 
@@ -58,14 +61,14 @@ def accuracy_table(results: Mapping[str, Any]) -> Table:
             + ["" if name == row["name"] else gain(row["gains"][name]) for name in references]
             for row in rows
         ],
-        "In brackets is the 95% interval of a paired bootstrap over images.",
+        "Brackets show the 95% confidence interval from a paired bootstrap over images.",
     )
     if results["seeds"]:
         table.header.insert(1, "Weight")
         for cells, row in zip(table.rows, rows, strict=True):
             cells.insert(1, f"{row['weight']:g}")
         table.note += (
-            " After ± is the standard deviation over seeds."
+            " The number after ± is the standard deviation over seeds."
             " Weights were chosen on a split of the training data."
         )
     return table
@@ -81,8 +84,8 @@ def _false_positive_table(results: Mapping[str, Any]) -> Table:
         "False positives at IoU 0.5 / 0.75 / 0.9",
         ["Method", f"True at score {score}", f"False at score {score}", "False at equal recall"],
         [[row["name"], *(counts(row, name) for name in names)] for row in rows],
-        "Lowering every score cuts the count at a fixed score for nothing. At equal recall, every "
-        f"row has found {counts(rows[0], 'true_at_recall')} objects.",
+        "Lowering all scores reduces the count at a fixed score without improving the detector. "
+        f"At equal recall, every method has {counts(rows[0], 'true_at_recall')} true positives.",
     )
 
 

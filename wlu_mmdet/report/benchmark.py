@@ -1,4 +1,4 @@
-"""A benchmark's results as Markdown."""
+"""Format the results of ``wlu benchmark`` as Markdown."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,17 @@ from .tables import Table, number
 
 
 def markdown(results: Mapping[str, Any]) -> str:
-    header = ["Work", "Against", "ms", "Its ms", "Ratio", "Peak MB", "Its MB"]
+    """Return the tables of a benchmark as Markdown."""
+    header = ["Work", "Against", "ms", "Reference ms", "Ratio", "Peak MB", "Reference MB"]
     height, width = results["input_shape"]
     tables = [
         Table(
             f"Medians on {results['hardware']}",
             header,
             list(map(_cells, results["comparisons"])),
-            f"The given model has {results['classes']} classes and ran at {width} x {height} px.",
+            f"The model has {results['classes']} classes and ran at {width} x {height} px.",
         ),
-        Table("Our growth at ten times the size", header, list(map(_cells, results["growth"]))),
+        Table("Cost at ten times the problem size", header, list(map(_cells, results["growth"]))),
     ]
     return "\n".join(table.markdown() for table in tables if table.rows)
 

@@ -17,32 +17,40 @@ _CROP_SIDE = 360
 def draw_detections(
     image: Image.Image, detections: Any, class_names: Sequence[str], zoom: float = 1
 ) -> Image.Image:
-    """Return an RGB copy of ``image``, enlarged by ``zoom``, with the detections on it.
+    """Draw boxes, error bars and captions on a copy of an image.
 
-    An error bar spans an edge's interval, or else one standard deviation on either side.
+    An error bar spans the edge's interval or, without intervals, ± one standard deviation.
     Detections with ``scores`` get a caption where there is room for one.
 
     Args:
-        detections: An ``InstanceData`` or a ``BoxTable``, of CPU tensors.
+        image: The image that the detections belong to.
+        detections: An ``InstanceData`` or a ``BoxTable`` of CPU tensors, best first.
+        class_names: The name of each label.
+        zoom: The factor by which the image is enlarged before drawing.
+
+    Returns:
+        A new RGB image.
     """
     size = (max(round(image.width * zoom), 2), max(round(image.height * zoom), 2))
     picture = image.convert("RGB")
     if size != image.size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)
-    draw, unit = ImageDraw.Draw(picture), max(1, round(max(size) / 1000))
+    draw, line_width = ImageDraw.Draw(picture), max(1, round(max(size) / 1000))
     boxes, labels = detections.bboxes.numpy() * zoom, detections.labels.tolist()
     for box, label in zip(boxes.tolist()[::-1], labels[::-1], strict=True):
         draw.rectangle(
-            box, outline=_colour(label), width=unit * (1 + (min(_sides(box)) > 60 * unit))
+            box,
+            outline=_colour(label),
+            width=line_width * (1 + (min(_sides(box)) > 60 * line_width)),
         )
     if getattr(detections, "edge_intervals", None) is not None:
-        _draw_bars(draw, boxes, detections.edge_intervals.numpy() * zoom, unit)
+        _draw_bars(draw, boxes, detections.edge_intervals.numpy() * zoom, line_width)
     elif getattr(detections, "edge_stds", None) is not None:
         ends = boxes[..., None] + detections.edge_stds.numpy()[..., None] * [-zoom, zoom]
-        _draw_bars(draw, boxes, ends, unit)
+        _draw_bars(draw, boxes, ends, line_width)
     if getattr(detections, "scores", None) is not None:
         names = [class_names[label] for label in labels]
-        _draw_captions(picture, boxes, names, detections.scores.tolist(), labels, 12 * unit)
+        _draw_captions(picture, boxes, names, detections.scores.tolist(), labels, 12 * line_width)
     return picture
 
 
@@ -50,21 +58,21 @@ def _sides(box: Sequence[float]) -> tuple[float, float]:
     return box[2] - box[0], box[3] - box[1]
 
 
-def _draw_bars(draw: ImageDraw.ImageDraw, boxes: np.ndarray, ends: np.ndarray, unit: int) -> None:
-    """White on a dark rim, to be seen on any image. The caps shrink with the box."""
+def _draw_bars(draw: ImageDraw.ImageDraw, boxes: np.ndarray, ends: np.ndarray, width: int) -> None:
+    """Draw (N, 4, 2) error bars in white with a black shadow, which shows on any background."""
     lines = []
     for box, intervals in zip(boxes.tolist(), ends.tolist(), strict=True):
         for edge, (low, high) in enumerate(intervals):
             across = 1 - edge % 2
             middle = (box[across] + box[across + 2]) / 2
-            cap = min(_sides(box)[across] / 10, 3 * unit)
+            cap = min(_sides(box)[across] / 10, 3 * width)
             strokes = [[(low, middle), (high, middle)]]
             strokes += [[(end, middle - cap), (end, middle + cap)] for end in (low, high)]
             lines += [[point[:: 1 if across else -1] for point in stroke] for stroke in strokes]
     for line in lines:
-        draw.line([(x + unit, y + unit) for x, y in line], "black", unit)
+        draw.line([(x + width, y + width) for x, y in line], "black", width)
     for line in lines:
-        draw.line(line, "white", unit)
+        draw.line(line, "white", width)
 
 
 def _draw_captions(
@@ -75,8 +83,8 @@ def _draw_captions(
     labels: Sequence[int],
     font_size: int,
 ) -> None:
-    """Caption a box only where that covers no other, but always the best of each class."""
-    draw, taken, named = ImageDraw.Draw(picture), boxes, set()
+    """Caption the best box of each class, and other boxes if the caption hides no box or text."""
+    draw, occupied, captioned_labels = ImageDraw.Draw(picture), boxes, set()
     for row, (x1, y1, x2, y2) in enumerate(boxes[:_MAX_CAPTIONS].tolist()):
         name, file = legible(" ".join(names[row].split()))
         text, font = f"{name} {scores[row]:.2f}", font_at(file, font_size)
@@ -84,14 +92,14 @@ def _draw_captions(
         starts = [(x, y) for y in (y1 - size[1], y2, y1, y2 - size[1]) for x in (x1, x2 - size[0])]
         corners = np.clip(starts, 0, np.maximum(picture.size - size, 0))
         places = np.hstack([corners, corners + size])
-        # A caption may lie on a box so large that it hides next to nothing of it.
-        covers = intersection_area(places[:, None], taken) / box_area(taken).clip(min=1)
+        # A caption may cover up to 3% of a box, so it can lie inside a large box.
+        covers = intersection_area(places[:, None], occupied) / box_area(occupied).clip(min=1)
         worst = covers.max(axis=1).clip(min=0.03)
-        if worst.min() > 0.03 and labels[row] in named:
+        if worst.min() > 0.03 and labels[row] in captioned_labels:
             continue
         place = places[worst.argmin()]
-        named.add(labels[row])
-        taken = np.vstack([taken, place])
+        captioned_labels.add(labels[row])
+        occupied = np.vstack([occupied, place])
         draw.rectangle(place.tolist(), fill=tuple(part // 2 for part in _colour(labels[row])))
         draw.text((place[0] + 2, place[1] + size[1] / 2), text, "white", font, anchor="lm")
 
@@ -99,7 +107,7 @@ def _draw_captions(
 def draw_suspect(
     pixels: np.ndarray, label: Sequence[float] | None, suggestion: Sequence[float] | None
 ) -> Image.Image:
-    """Crop a BGR image to a square around a label, in red, and a suggestion, in green."""
+    """Return a square RGB crop of a BGR image, with the label red and the suggested box green."""
     boxes = {"#f22": label, "#1d3": None if suggestion == label else suggestion}
     corners = np.reshape([box for box in boxes.values() if box], (-1, 2))
     side = max(1.5 * np.ptp(corners, axis=0).max(), 48)
@@ -114,13 +122,13 @@ def draw_suspect(
 
 
 def _colour(label: int) -> tuple[int, int, int]:
-    """A saturated colour, which stands out on light and dark images. Near labels differ most."""
+    """Return a saturated RGB colour for a label. Consecutive labels get very different hues."""
     red, green, blue = colorsys.hsv_to_rgb((0.08 + label * 0.382) % 1, 0.9, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 6) -> Image.Image:
-    """Lay rows of pictures out on white, in cells that fit the largest."""
+    """Return one image with the pictures in a grid on white. Every cell fits the largest one."""
     width = max(picture.width for row in rows for picture in row) + gap
     height = max(picture.height for row in rows for picture in row) + gap
     sheet = Image.new("RGB", (width * max(map(len, rows)) - gap, height * len(rows) - gap), "white")

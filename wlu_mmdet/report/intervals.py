@@ -1,4 +1,4 @@
-"""The quality of intervals, as a table."""
+"""Format the quality of intervals as a table."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +14,7 @@ METHODS = dict(
 
 
 def coverage_table(quality: Mapping[str, Any]) -> Table:
+    """Return the result of ``interval_quality`` as a table, with one row for each method."""
     groups = [name for name, count in quality["boxes"].items() if count]
     rows = [
         [
@@ -28,7 +29,8 @@ def coverage_table(quality: Mapping[str, Any]) -> Table:
     if "sizes" in quality:
         others = (
             f" Intervals for width and height cover {quality['sizes']['coverage']:.1%}. "
-            f"Probabilities are off by {100 * quality['probabilities']['error']:.1f} points."
+            "The calibration error of the probabilities is "
+            f"{100 * quality['probabilities']['error']:.1f} points."
         )
     return Table(
         f"Coverage of {quality['level'] * 100:g}% intervals",
@@ -40,6 +42,6 @@ def coverage_table(quality: Mapping[str, Any]) -> Table:
         ],
         [*rows, ["Matched boxes", *(f"{quality['boxes'][group]:,}" for group in groups), "", ""]],
         f"Percent of {'boxes whose four edges' if quality['joint'] else 'edges that'} lie inside, "
-        "for detections that match an object. Scores are split at 0.3 and 0.7. The interval score "
+        "for the true positives. Scores are split at 0.3 and 0.7. The interval score "
         f"is relative to the object's size, and lower is better.{others}",
     )

@@ -1,4 +1,4 @@
-"""One self-contained HTML page of tables and pictures."""
+"""Render tables and pictures as one self-contained HTML page."""
 
 import base64
 import io
@@ -12,13 +12,16 @@ from .tables import Table
 
 
 class Gallery(NamedTuple):
+    """A section of a page that shows pictures."""
+
     title: str
-    pictures: Sequence[tuple[str, Image.Image]]  # each with its caption
+    pictures: Sequence[tuple[str, Image.Image]]  # (caption, picture)
     note: str = ""
-    photos: bool = False  # which are far smaller as JPEG
+    photos: bool = False  # embed as JPEG, which is much smaller than PNG for photos
 
 
 def render(title: str, lines: Sequence[str], parts: Sequence[Table | Gallery]) -> str:
+    """Return an HTML page with a title, a paragraph for each line, and a section for each part."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     pages.filters["inline"] = _data_url
     return pages.get_template("page.html").render(title=title, lines=lines, parts=parts)

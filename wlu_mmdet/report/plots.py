@@ -1,4 +1,4 @@
-"""The figures of a report. They use no pyplot, so they need no display and leave no state."""
+"""The plots of the reports. They avoid pyplot, so they need no display and keep no global state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from PIL import Image
 
 from .intervals import METHODS
 
-_MIN_GROUP = 30  # the coverage of fewer boxes is mostly chance
+_MIN_GROUP = 30  # with fewer boxes, the measured coverage is too noisy to plot
 
 
 def _panels(
@@ -35,6 +35,7 @@ def _floats(values: Any) -> np.ndarray:
 
 
 def against_threshold(curves: Mapping[str, Any], best: Mapping[str, float]) -> Image.Image:
+    """Return a plot of precision, recall and F1 against the score threshold."""
     figure, (axis,) = _panels(1, width=5.5)
     for name in ("precision", "recall", "F1"):
         axis.plot(curves["threshold"], _floats(curves[name]), label=name)
@@ -45,7 +46,7 @@ def against_threshold(curves: Mapping[str, Any], best: Mapping[str, float]) -> I
 
 
 def gains(rows: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """Each row's gain over the first, with its interval and its seeds."""
+    """Return a plot of each method's mAP gain over the first, with its interval and its seeds."""
     figure, (axis,) = _panels(1, height=0.9 + 0.3 * len(rows))
     for y, row in enumerate(rows):
         gain = row["gains"][rows[0]["name"]]
@@ -60,6 +61,7 @@ def gains(rows: Sequence[Mapping[str, Any]]) -> Image.Image:
 
 
 def uncertainty_against_error(curves: Mapping[str, Mapping[str, Any]]) -> Image.Image:
+    """Return plots of predicted std against error, for the first four coordinates of ``curves``."""
     figure, axes = _panels(4)
     for axis, (name, curve) in zip(axes, curves.items(), strict=False):  # x, y, w, h come first
         axis.plot(curve["error"], curve["std"], "o-")
@@ -70,6 +72,7 @@ def uncertainty_against_error(curves: Mapping[str, Mapping[str, Any]]) -> Image.
 
 
 def delta_sweep(sweep: Sequence[Mapping[str, float]]) -> Image.Image:
+    """Return plots of mAP, AP75 and APm against the rescoring parameter ``delta``."""
     figure, axes = _panels(3)
     for axis, name in zip(axes, ("mAP", "AP75", "APm"), strict=True):
         axis.semilogx([point["delta"] for point in sweep], _floats(p[name] for p in sweep), "o-")
@@ -78,18 +81,18 @@ def delta_sweep(sweep: Sequence[Mapping[str, float]]) -> Image.Image:
 
 
 def reliability(quality: Mapping[str, Any]) -> Image.Image:
-    """Measured coverage against the level asked for, and coverage within each group."""
+    """Return plots of coverage by requested level and by group, from ``interval_quality``."""
     figure, (by_level, by_group) = _panels(2, height=3.6, width_ratios=[2, 3])
     by_level.plot([0.5, 1], [0.5, 1], color="grey", linewidth=1)
     by_group.axhline(quality["level"], color="grey", linewidth=1)
     groups = [group for group, count in quality["boxes"].items() if count >= _MIN_GROUP]
-    # The clipped baseline covers what the unclipped one does.
+    # The clipped baseline is left out: its coverage equals that of the proportional one.
     for place, name in enumerate(("ours", "constant", "proportional")):
         if method := quality["methods"].get(name):
             by_level.plot(*zip(*method["reliability"], strict=True), ".-", label=METHODS[name])
             xs = [i + 0.15 * (place - 1) for i in range(len(groups))]
             by_group.plot(xs, [method["coverage"][group] for group in groups], "o")
-    by_level.set(xlabel="level asked for", ylabel="coverage")
+    by_level.set(xlabel="requested level", ylabel="coverage")
     by_level.legend(frameon=False)
     by_group.set_xticks(range(len(groups)), [group.replace("_", "\n") for group in groups])
     by_group.set(ylabel="coverage", xlabel=f"groups of at least {_MIN_GROUP} boxes")

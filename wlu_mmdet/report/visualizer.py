@@ -1,4 +1,4 @@
-"""The visualizer behind ``--show-dir``."""
+"""The visualizer that ``--show-dir`` uses."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class WLUVisualizer(DetLocalVisualizer):
     def set_image(self, image: np.ndarray) -> None:
         super().set_image(image)
         if hasattr(self, "ax_save"):  # only the main process has one
-            self.ax_save.set_autoscale_on(False)  # or a box outside the image shrinks the picture
+            self.ax_save.set_autoscale_on(False)  # else boxes outside the image shrink it
 
     def _draw_instances(
         self, image: np.ndarray, instances: InstanceData, classes: Any, palette: Any

@@ -1,4 +1,4 @@
-"""``export``: one ONNX graph from images to detections."""
+"""``wlu export``: write one ONNX graph from images to detections."""
 
 from .command import export
 

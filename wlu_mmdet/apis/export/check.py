@@ -10,16 +10,17 @@ from ...engine.onnx import open_session, unsupported_if_it_fails
 from .graph import WholeModel
 from .runtime import run_graph
 
-# Rounding differs between the two, and can tip a near tie. A wrong graph loses far more.
+# ONNX Runtime and PyTorch round differently, which can reorder nearly tied scores. A wrong graph
+# leaves far more detections unmatched.
 _MAX_UNMATCHED_SHARE = 0.05
-_PIXELS, _SCORE = 0.1, 1e-3
+_PIXEL_TOLERANCE, _SCORE_TOLERANCE = 0.1, 1e-3
 
 
 def clutter(count: int, size: Sequence[int], seed: int) -> np.ndarray:
-    """Return (count, height, width, 3) cluttered images, with noise so that no scores tie."""
+    """Return (count, height, width, 3) images of random patches, with noise so no scores tie."""
     rng = np.random.default_rng(seed)
     patches = rng.integers(200, size=(count, 7, 6, 3), dtype=np.uint8)
-    images = [cv2.resize(each, tuple(size), interpolation=cv2.INTER_NEAREST) for each in patches]
+    images = [cv2.resize(patch, tuple(size), interpolation=cv2.INTER_NEAREST) for patch in patches]
     return np.stack(images) + rng.integers(40, size=(count, *size[::-1], 3), dtype=np.uint8)
 
 
@@ -27,14 +28,24 @@ def clutter(count: int, size: Sequence[int], seed: int) -> np.ndarray:
 def check(
     graph: bytes, reference: WholeModel, thresholds: Sequence[float], size: Sequence[int]
 ) -> int:
-    """Return how many detections were compared. Raise ``RuntimeError`` if they disagree."""
+    """Run an ONNX graph and PyTorch on random images. Raise ``RuntimeError`` if they disagree.
+
+    Args:
+        graph: The serialised graph, whose inputs are ``images`` and ``thresholds``.
+        reference: The PyTorch model.
+        thresholds: The model's values for ``THRESHOLDS``.
+        size: The (width, height) of the model's input.
+
+    Returns:
+        The number of detections that were compared.
+    """
     session, compared = open_session(graph), 0
-    other = (size[0] * 2 // 3 + 5, size[1] // 2 + 3)
+    other_size = (size[0] * 2 // 3 + 5, size[1] // 2 + 3)
     cases = {
-        "at its own size": (clutter(1, size, seed=1), thresholds),
-        "at another size": (clutter(3, other, seed=2), thresholds),
-        "with every candidate": (clutter(2, other[::-1], seed=3), [0] * 3),
-        "with no detections": (clutter(2, other, seed=4), [2] * 3),
+        "at the configured size": (clutter(1, size, seed=1), thresholds),
+        "at another size": (clutter(3, other_size, seed=2), thresholds),
+        "with every candidate": (clutter(2, other_size[::-1], seed=3), [0] * 3),
+        "with no detections": (clutter(2, other_size, seed=4), [2] * 3),
     }
     for name, (images, limits) in cases.items():
         expected = reference(torch.from_numpy(images), torch.tensor(limits, dtype=torch.float32))
@@ -52,14 +63,17 @@ def check(
 
 
 def _count_matches(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]) -> int:
-    free = np.ones(len(actual["scores"]), bool)
+    """Count one-to-one pairs of detections that agree in every output, within the tolerances."""
+    unmatched = np.ones(len(actual["scores"]), bool)
     for row in range(len(expected["scores"])):
-        close = free.copy()
+        close = unmatched.copy()
         for name, values in actual.items():
-            tolerance = _SCORE if name in ("scores", "probabilities") else _PIXELS
+            tolerance = (
+                _SCORE_TOLERANCE if name in ("scores", "probabilities") else _PIXEL_TOLERANCE
+            )
             near = np.isclose(
                 values, expected[name][row], rtol=2e-3 * (values.ndim > 1), atol=tolerance
             )
             close &= near.all(axis=tuple(range(1, values.ndim)))
-        free[np.flatnonzero(close)[:1]] = False
-    return int((~free).sum())
+        unmatched[np.flatnonzero(close)[:1]] = False
+    return int((~unmatched).sum())

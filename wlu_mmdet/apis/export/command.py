@@ -35,10 +35,10 @@ def export(
     Args:
         model: A checkpoint whose head has a decoder.
         out: The ``.onnx`` file.
-        config: Needed only if the checkpoint does not carry a usable one.
-        level: The coverage of the intervals, if not the one that the model was calibrated with.
+        config: The model's config. Needed only if the checkpoint has no usable config.
+        level: The coverage of the intervals. By default, the level of the calibration.
         joint: Whether the level holds for all four edges of a box at once.
-        device: Where PyTorch runs for the comparison. By default the CPU, where it is tightest.
+        device: Where PyTorch runs for the comparison. By default the CPU, which agrees best.
         overwrite: Replace ``out`` if it exists.
 
     Returns:
@@ -79,7 +79,7 @@ def export(
 
 
 def _resizing(predictor: Predictor) -> dict[str, Any]:
-    """Describe the one step that the caller does. The graph pads and normalises."""
+    """Describe the resizing that the graph's user must do. The graph pads and normalises."""
     steps = [step for step in resizing_steps(predictor.model.cfg) if step.type != "Pad"]
     if not steps:
         return dict(size=None, keep_ratio=False)

@@ -15,7 +15,8 @@ from ...postprocess import ImageSizes
 from ...postprocess.suppress import NMS
 from . import operators
 
-# These are inputs while the graph is checked, so that a check can pass everything, or nothing.
+# These are graph inputs during the check, so that it can keep all candidates or none. They become
+# constants in the written file.
 THRESHOLDS = ("conf_thr", "score_thr", "final_score_thr")
 
 OUTPUTS = dict(
@@ -31,7 +32,12 @@ OUTPUTS = dict(
 
 
 class WholeModel(nn.Module):
-    """Takes (B, H, W, 3) uint8 RGB and the ``THRESHOLDS``. Returns a dict of ``OUTPUTS``."""
+    """Preprocessing, network and post-processing as one module.
+
+    Args:
+        network: A detector whose head has a decoder.
+        tracing: Use the NMS that exports to ONNX. Its results are valid only in the exported graph.
+    """
 
     def __init__(self, network: Network, tracing: bool) -> None:
         super().__init__()
@@ -47,8 +53,9 @@ class WholeModel(nn.Module):
             suppressor.find_leaders = operators.find_leaders  # type: ignore[assignment]
 
     def forward(self, images: Tensor, thresholds: Tensor) -> dict[str, Tensor]:
+        """Return the ``OUTPUTS`` by name, for (B, H, W, 3) uint8 RGB and the (3,) thresholds."""
         images = images.to(self.model.data_preprocessor.device).float()  # TensorRT has no uint8 op
-        pixels = images.permute(0, 3, 1, 2).flip(1)  # as the pipeline has them: BGR
+        pixels = images.permute(0, 3, 1, 2).flip(1)  # (B, 3, H, W) BGR, as from the pipeline
         limits = _size(pixels).to(pixels).repeat(images.size(0), 2)
         for step in self.padding:
             pixels = _padded(pixels, step)
@@ -59,10 +66,12 @@ class WholeModel(nn.Module):
             setattr(self.plan.post, name, value)
         batch = Batch(self._preprocess(pixels), [], sizes)
         columns = self.plan.detect(self.model, batch).columns()
-        return {name: columns[own].cpu() for own, name in OUTPUTS.items() if own in columns}
+        return {
+            name: columns[column].cpu() for column, name in OUTPUTS.items() if column in columns
+        }
 
     def _preprocess(self, pixels: Tensor) -> Tensor:
-        """Do what the data preprocessor does."""
+        """Convert channels, normalise and pad, as the model's data preprocessor does."""
         settings = self.model.data_preprocessor
         if settings._channel_conversion:
             pixels = pixels.flip(1)
@@ -78,11 +87,12 @@ def _size(pixels: Tensor) -> Tensor:
 
 
 def _padded(pixels: Tensor, step: Mapping[str, Any]) -> Tensor:
+    """Pad (B, 3, H, W) pixels on the right and bottom, as the ``Pad`` config ``step`` would."""
     shape = _size(pixels)
-    wanted = shape.max().expand(2) if step.get("pad_to_square") else shape
-    wanted = wanted.maximum(torch.tensor(step.get("size") or (0, 0)))
+    target = shape.max().expand(2) if step.get("pad_to_square") else shape
+    target = target.maximum(torch.tensor(step.get("size") or (0, 0)))
     divisor = step.get("size_divisor") or 1
-    right, bottom = ((wanted + divisor - 1) // divisor * divisor - shape).unbind()
+    right, bottom = ((target + divisor - 1) // divisor * divisor - shape).unbind()
     value = step.get("pad_val", 0)
     value = torch.tensor(value["img"] if isinstance(value, Mapping) else value).view(-1, 1, 1)
     value = value.to(pixels)

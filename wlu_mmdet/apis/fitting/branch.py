@@ -1,4 +1,4 @@
-"""Fit a ``VarianceBranch`` to the errors of a frozen detector's candidates."""
+"""Fit a ``VarianceBranch`` to the residuals of a frozen detector's boxes before NMS."""
 
 import copy
 from collections.abc import Sequence
@@ -19,22 +19,28 @@ from ...engine.inference import Network
 from ...models.variance_branch import VarianceBranch, geometry
 from ...postprocess import BoxTable
 
-_MIN_IOU = 0.45  # below this, a candidate is not an attempt at that object
-_MAX_VALUES = 2**27  # of features, in half precision: 268 MB
+_MIN_IOU = 0.45  # a candidate needs a higher IoU with an object to become an example
+_MAX_VALUES = 2**27  # feature values kept in memory: 268 MB in half precision
 _MAX_PER_IMAGE = 100
 _MIN_EXAMPLES = 50
 _STEPS, _BATCH, _DROPOUT = 1500, 512, 0.6
-Rows = dict[str, Tensor]  # of `BranchExamples`
+Rows = dict[str, Tensor]  # see `BranchExamples.rows`
 
 
 class TooFewExamples(ValueError):
-    """The detector finds too little to fit a branch to."""
+    """Too few of the detector's boxes overlap the ground truth to fit a branch."""
 
 
 @dataclass
 class BranchExamples:
-    """Candidates near an object: ``features`` (padded to the widest level), ``levels``,
-    ``geometry``, ``labels``, ``images``, ``weights``, and ``errors`` over the box's size."""
+    """Training examples for a branch: N candidates that overlap a ground-truth box.
+
+    Attributes:
+        rows: Tensors with N rows: ``features`` (zero-padded to the widest level), ``levels``,
+            ``geometry``, ``labels``, ``images``, loss ``weights``, and (N, 4) ``errors``, which are
+            (ground truth - edge) / box size.
+        channels: The number of channels of each feature level.
+    """
 
     rows: Rows
     channels: list[int]
@@ -42,7 +48,7 @@ class BranchExamples:
 
 @torch.no_grad()
 def collect(network: Network, images: BaseDataset, rows: Sequence[int]) -> BranchExamples:
-    """Run the detector on some images and their mirror images, and keep examples from each."""
+    """Return examples from the images at the indices ``rows``, and from their mirror images."""
     mirrored = copy.copy(images)
     load, *others = images.pipeline.transforms
     mirrored.pipeline = Compose([load, RandomFlip(prob=1.0), *others])
@@ -63,9 +69,9 @@ def collect(network: Network, images: BaseDataset, rows: Sequence[int]) -> Branc
                 truth = extents.new_tensor(objects.bboxes) * sizes.scales[image]
                 if dataset is mirrored:
                     truth[:, [0, 2]] = extents[image, 0] - truth[:, [2, 0]]
-                own = candidates[(candidates.images == image) & candidates.finite()]
-                labels = own.labels.new_tensor(objects.labels)
-                part = _near_objects(own, extents, truth, labels, quota)
+                in_image = candidates[(candidates.images == image) & candidates.finite()]
+                labels = in_image.labels.new_tensor(objects.labels)
+                part = _match_candidates(in_image, extents, truth, labels, quota)
                 maps = [level[image].flatten(1) for level in features]
                 part["features"], part["levels"] = _at_cells(maps, part.pop("cells"))
                 part["images"] = torch.full_like(part["labels"], row)
@@ -75,9 +81,10 @@ def collect(network: Network, images: BaseDataset, rows: Sequence[int]) -> Branc
     )
 
 
-def _near_objects(
+def _match_candidates(
     candidates: BoxTable, extents: Tensor, truth: Tensor, labels: Tensor, quota: int
 ) -> Rows:
+    """Return examples for up to ``quota`` best-scoring candidates that overlap an object."""
     visible = candidates.bboxes.relu().minimum(extents[candidates.images])
     ious = box_iou(visible[:, None], truth) * (candidates.labels[:, None] == labels)
     best, nearest = nn.functional.pad(ious, (0, 1)).max(dim=1)  # the image may have no objects
@@ -85,7 +92,7 @@ def _near_objects(
     rows = rows[candidates.scores[rows].argsort(descending=True)[:quota]]
     near, nearest = candidates[rows], nearest[rows]
 
-    # Each object weighs the same, and within it the candidates that are likelier to survive more.
+    # Every object has a total weight of 1, which its candidates share in proportion to score.
     shares = near.scores + 1e-6
     totals = shares.new_zeros(len(truth)).index_add_(0, nearest, shares)
     return dict(
@@ -102,7 +109,7 @@ def _take(rows: Rows, chosen: Tensor) -> Rows:
 
 
 def _at_cells(maps: Sequence[Tensor], cells: Tensor) -> tuple[Tensor, Tensor]:
-    """Read (C, H * W) maps at cells that are numbered through them. Also give each cell's level."""
+    """Return the (N, max C) features and (N,) levels of cells numbered across (C, H * W) maps."""
     features = cells.new_zeros((len(cells), max(map(len, maps))), dtype=torch.half)
     levels, start = torch.zeros_like(cells), 0
     for level, x in enumerate(maps):
@@ -113,15 +120,21 @@ def _at_cells(maps: Sequence[Tensor], cells: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_branch(examples: BranchExamples, num_classes: int) -> VarianceBranch:
-    """Maximise the Laplace likelihood, and keep the step that did best on a tenth of the images."""
+    """Return a branch fitted by maximum Laplace likelihood.
+
+    A tenth of the images is held out, and the weights with the lowest loss on them are kept.
+    """
     rows = examples.rows
     if (count := len(rows["labels"])) < _MIN_EXAMPLES:
         raise TooFewExamples(
             f"Only {count} of the model's boxes are near an object of their class, and "
             f"{_MIN_EXAMPLES} are needed. Do the classes and images fit this model?"
         )
-    watched = rows["images"].unique(return_inverse=True)[1] % 10 == 9
-    fit, watch = where(~watched), _take(rows, where(watched if watched.any() else ~watched))
+    held_out = rows["images"].unique(return_inverse=True)[1] % 10 == 9
+    training, validation = (
+        where(~held_out),
+        _take(rows, where(held_out if held_out.any() else ~held_out)),
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         learner = _Learner(VarianceBranch(examples.channels, num_classes), rows)
@@ -130,16 +143,18 @@ def fit_branch(examples: BranchExamples, num_classes: int) -> VarianceBranch:
         best_loss, best = torch.inf, learner
         for step in trange(1, _STEPS + 1, desc="Learning uncertainty", leave=False, mininterval=1):
             optimizer.zero_grad()
-            learner.train()(_take(rows, fit[torch.randint(len(fit), (_BATCH,))])).backward()
+            learner.train()(
+                _take(rows, training[torch.randint(len(training), (_BATCH,))])
+            ).backward()
             optimizer.step()
             schedule.step()
-            if step % 50 == 0 and (loss := learner.eval()(watch).item()) < best_loss:
+            if step % 50 == 0 and (loss := learner.eval()(validation).item()) < best_loss:
                 best_loss, best = loss, copy.deepcopy(learner)
     return best.finished()
 
 
 class _Learner(nn.Module):
-    """The branch, with its inputs standardised while it learns."""
+    """Wraps a branch to standardise its inputs during training. ``forward`` returns the loss."""
 
     def __init__(self, branch: VarianceBranch, rows: Rows) -> None:
         super().__init__()
@@ -151,22 +166,24 @@ class _Learner(nn.Module):
         self.statistics = [_mean_and_std(x) for x in [*inputs, rows["geometry"]]]
 
     def forward(self, rows: Rows) -> Tensor:
-        *of_levels, (mean, std) = self.statistics
-        seen = torch.zeros(len(rows["labels"]), self.branch.geometry.out_features)
+        *level_statistics, (mean, std) = self.statistics
+        projected = torch.zeros(len(rows["labels"]), self.branch.geometry.out_features)
         for i, (level, (centre, spread)) in enumerate(
-            zip(self.branch.levels, of_levels, strict=True)
+            zip(self.branch.levels, level_statistics, strict=True)
         ):
-            own = where(rows["levels"] == i)
-            features = (rows["features"][own, : level.in_features] - centre) / spread
-            seen = seen.index_copy(0, own, level(dropout(features, _DROPOUT, self.training)))
+            in_level = where(rows["levels"] == i)
+            features = (rows["features"][in_level, : level.in_features] - centre) / spread
+            projected = projected.index_copy(
+                0, in_level, level(dropout(features, _DROPOUT, self.training))
+            )
         shifts, scales = self.branch.distribution(
-            seen, (rows["geometry"] - mean) / std, rows["labels"]
+            projected, (rows["geometry"] - mean) / std, rows["labels"]
         )
         losses = ((rows["errors"] - shifts).abs() / scales + scales.log()).mean(dim=1)
         return (losses * rows["weights"]).sum() / rows["weights"].sum()
 
     def finished(self) -> VarianceBranch:
-        """Fold the standardisation into the first layers."""
+        """Return the frozen branch, with the standardisation folded into its first layers."""
         branch = self.branch.requires_grad_(False)
         for layer, (mean, std) in zip(
             [*branch.levels, branch.geometry], self.statistics, strict=True
@@ -180,4 +197,4 @@ def _mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
     if len(values) < 2:
         return values.new_zeros(values.size(1)), values.new_ones(values.size(1))
     std, mean = torch.std_mean(values, dim=0)
-    return mean, std + 0.1 * std.mean() + 1e-3  # a channel that is dead here may not be elsewhere
+    return mean, std + 0.1 * std.mean() + 1e-3  # a constant channel may vary on other images

@@ -1,4 +1,4 @@
-"""``wlu init``: from a user's own labels to a config."""
+"""``wlu init``: write a training config for a user's dataset."""
 
 from .command import init
 from .start import open_start

@@ -38,14 +38,22 @@ def init(
     classes: Sequence[str] = (),
     ignore: Sequence[str] = (),
 ) -> str:
-    """Write a config to ``out``, and return a report of what was found.
+    """Inspect a dataset and write a config that trains on it.
 
     Args:
-        train: Labels, or a dataset's folder or ``data.yaml``, in which the splits are found.
+        train: The training labels, or a dataset's folder or ``data.yaml`` with all its splits.
+        out: The ``.py`` file to write.
+        val: The validation labels. If none are found, training images are held out.
+        images: The image folder, if it cannot be found from the labels.
+        device: The device that will train. By default, the best one on this machine.
+        overwrite: Replace ``out`` if it exists.
         start: A detector to fine-tune.
-        minutes: How long the training should take here.
+        minutes: How long training should take on this machine.
         classes: The classes to learn, in this order. By default, all.
-        ignore: Classes whose boxes count neither way.
+        ignore: Classes whose boxes are neither objects nor background.
+
+    Returns:
+        A report of the data and the training plan, for the user to read.
     """
     if out.suffix != ".py":
         raise ValueError(f"--out must be a .py file, not {out}.")
@@ -53,14 +61,14 @@ def init(
     if minutes is not None and not 0 < minutes < math.inf:
         raise ValueError(f"--minutes must be positive, not {minutes:g}.")
     if device is None:
-        require_usable_gpu()  # or the config would silently be the one for a CPU
-    kind = torch.device(device or get_device()).type
+        require_usable_gpu()  # else a broken driver would silently give a CPU config
+    device_type = torch.device(device or get_device()).type
     try:
-        here = usable_device(device)
+        local_device = usable_device(device)
     except ValueError:  # the config may be for another machine
         if minutes:
             raise
-        here = None
+        local_device = None
     found, notes = find_splits(train, val, images)
     if "train" not in found:
         if len(found) > 1:
@@ -82,27 +90,32 @@ def init(
     training = chosen.only_learnt(splits["train"].images)
     if not relative_sizes(training):
         raise LabelError(splits["train"].labels.source, "", "it has no boxes to train on.")
-    recipe = choose_recipe(training, kind != "cpu", start.parameters if start else None)
-    limits = _limits(splits, chosen, notes)
-    pace = f"There is no {kind} device here, so the time that it takes was not measured."
-    if here:
+    recipe = choose_recipe(training, device_type != "cpu", start.parameters if start else None)
+    limits = _detection_limits(splits, chosen, notes)
+    duration = f"There is no {device_type} device here, so the training time was not measured."
+    if local_device:
         with tempfile.TemporaryDirectory() as folder:
             write_text(
                 draft := Path(folder, "draft.py"), _config(recipe, splits, chosen, limits, start)
             )
-            seconds = seconds_per_step(load_config(draft), splits["train"], here)
-        extra = validation_steps(len(splits["val"].images), recipe.batch_size)
+            seconds = seconds_per_step(load_config(draft), splits["train"], local_device)
+        validation_cost = validation_steps(len(splits["val"].images), recipe.batch_size)
         if minutes:
-            recipe.iterations = max(int(60 * minutes / seconds - extra), 20)
-        estimate = seconds * (recipe.iterations + extra) / 60
-        pace = f"That takes about {estimate:,.1f} minutes on this {kind}; --minutes sets another."
+            recipe.iterations = max(int(60 * minutes / seconds - validation_cost), 20)
+        estimate = seconds * (recipe.iterations + validation_cost) / 60
+        duration = (
+            f"That takes about {estimate:,.1f} minutes on this {device_type}. "
+            "Change it with --minutes."
+        )
     report = _report(splits, chosen.learnt, recipe, notes, start)
     write_text(out, _config(recipe, splits, chosen, limits, start))
-    return f"{report}\n{pace}"
+    return f"{report}\n{duration}"
 
 
-def _limits(splits: dict[str, Part], classes: Classes, notes: list[str]) -> dict[str, int]:
-    """Return the ``test_cfg`` that dense images need, with room for some false detections."""
+def _detection_limits(
+    splits: dict[str, Part], classes: Classes, notes: list[str]
+) -> dict[str, int]:
+    """Return the ``test_cfg`` limits that crowded images need, with room for false positives."""
     images = (image for split in splits.values() for image in classes.only_learnt(split.images))
     most = max(sum(not box.crowd for box in image.boxes) for image in images)
     limit = 100 * math.ceil(1.5 * most / 100)
@@ -123,7 +136,7 @@ def _config(
     model = start and Config(dict(model=dict(start.model(len(classes.learnt)), _delete_=True)))
     if model:
         test_cfg = model.model.test_cfg
-        # A limit that is missing or negative is none.
+        # A missing or negative limit means no limit, so it is not raised.
         test_cfg.update(
             {k: limit for k, limit in limits.items() if 0 <= test_cfg.get(k, -1) < limit}
         )

@@ -1,4 +1,4 @@
-"""Measure how fast a config trains here."""
+"""Measure how fast a config trains on this machine."""
 
 import itertools
 
@@ -15,11 +15,11 @@ from ...engine.layout import to_channels_last
 from ...engine.timing import median_seconds
 from .splits import Part
 
-_FORWARD_SHARE = 0.4  # of a training step, for an image that is only validated
+_FORWARD_SHARE = 0.4  # the time to validate an image, relative to training on it
 
 
 def seconds_per_step(cfg: Config, train: Part, device: torch.device) -> float:
-    """Time a few real steps, the loading of their images included, on random weights."""
+    """Return the median time of a training step on random weights, including image loading."""
     loader = cfg.train_dataloader
     pipeline = Compose(fuse_augmentation(Compose(loader.dataset.pipeline).transforms))
     images = itertools.cycle(train.images)
@@ -49,5 +49,5 @@ def seconds_per_step(cfg: Config, train: Part, device: torch.device) -> float:
 
 
 def validation_steps(images: int, batch_size: int) -> float:
-    """What a run's two validations cost, in training steps."""
+    """Return the cost of a run's two validations on this many images, in training steps."""
     return 2 * _FORWARD_SHARE * images / batch_size

@@ -1,4 +1,4 @@
-"""Choose a model, an input size and a schedule for some data and a device."""
+"""Choose a model, an input size and a schedule for a dataset and a device."""
 
 import math
 from collections import defaultdict
@@ -9,13 +9,16 @@ import numpy as np
 
 from ...datasets.labels import LabelledImage
 
-# The shorter side of a box at the input, in pixels: the finest level has a stride of 8.
+# Lower bounds on the shorter sides of boxes, in input pixels: for their median, the median of each
+# class, and their 5th percentile. The finest feature level has a stride of 8.
 _MIN_MEDIAN, _MIN_CLASS_MEDIAN, _MIN_SMALLEST = 16, 12, 8
 
 
 @dataclass
 class Recipe:
-    base: str  # a shipped config
+    """The training settings that ``wlu init`` writes into a config."""
+
+    base: str  # the name of a shipped config
     size: int  # the longer side of the input
     crop: int | None  # the side of the training crops, if whole images would cost too much
     batch_size: int
@@ -25,36 +28,42 @@ class Recipe:
 
     @property
     def warm_up(self) -> int:
+        """The number of warm-up iterations."""
         return int(np.clip(self.iterations // 20, 2, 1000))
 
 
 def choose_recipe(
     images: Sequence[LabelledImage], gpu: bool, pretrained: int | None = None
 ) -> Recipe:
-    """Take COCO's Darknet-53 for a GPU and a new small network for a CPU.
+    """Choose the settings: COCO-pretrained Darknet-53 on a GPU, or a small new network on a CPU.
 
     Args:
-        pretrained: The number of parameters of another model to start from.
+        images: The training images, with their boxes.
+        gpu: Whether a GPU will train.
+        pretrained: The number of parameters of the model to fine-tune, if the user gave one.
+
+    Returns:
+        Settings whose input size keeps small objects detectable.
     """
-    least, most = (416, 832) if gpu else (320 if pretrained else 256, 512)
-    size = max(least, 32 * math.ceil(_size_that_keeps_objects(images) / 32))
-    crop = most if size > most else None
+    min_size, max_size = (416, 832) if gpu else (320 if pretrained else 256, 512)
+    size = max(min_size, 32 * math.ceil(_size_that_keeps_objects(images) / 32))
+    crop = max_size if size > max_size else None
     if gpu:
         base, batch_size, pretrained = "yolo_wlu_d53_416_finetune", 8, pretrained or 62_000_000
-        seen = np.clip(60 * len(images), 12_000, 1_000_000)
+        samples = np.clip(60 * len(images), 12_000, 1_000_000)
     else:
         base, batch_size = "yolo_wlu_tiny", 4
-        seen = np.clip(36 * len(images), 4_000, 60_000)
-    # AdamW's rate for a million parameters was measured. Larger networks take smaller steps.
+        samples = np.clip(36 * len(images), 4_000, 60_000)
+    # 2e-3 was measured for a million parameters. It is scaled by 1 / sqrt(parameters).
     learning_rate = (
         round(np.clip(2 / pretrained**0.5, 1e-4, 2e-3).item(), 5) if pretrained else 0.008
     )
-    iterations = 100 * math.ceil(seen / batch_size / 100)
+    iterations = 100 * math.ceil(samples / batch_size / 100)
     return Recipe(base, size, crop, batch_size, iterations, learning_rate, gpu)
 
 
 def relative_sizes(images: Sequence[LabelledImage]) -> dict[str, list[float]]:
-    """For each class, the shorter sides of its boxes over the longer sides of their images."""
+    """Return, by class name, each box's shorter side divided by its image's longer side."""
     sizes = defaultdict(list)
     for image in images:
         for box in image.boxes:
@@ -66,7 +75,7 @@ def relative_sizes(images: Sequence[LabelledImage]) -> dict[str, list[float]]:
 def _size_that_keeps_objects(images: Sequence[LabelledImage]) -> float:
     by_class = relative_sizes(images).values()
     smallest, median = np.percentile(np.concatenate(list(by_class)), [5, 50])
-    of_classes = min(np.median(sizes) for sizes in by_class)
-    wanted = max(_MIN_SMALLEST / smallest, _MIN_MEDIAN / median, _MIN_CLASS_MEDIAN / of_classes)
+    class_median = min(np.median(sizes) for sizes in by_class)
+    needed = max(_MIN_SMALLEST / smallest, _MIN_MEDIAN / median, _MIN_CLASS_MEDIAN / class_median)
     largest = max(max(image.size) for image in images if image.size)
-    return min(wanted, largest)  # enlarging adds nothing
+    return min(needed, largest)  # upscaling an image adds no detail

@@ -1,4 +1,4 @@
-"""Check the images of a dataset's splits, and cut those that it lacks."""
+"""Check the images of a dataset, and create its validation and calibration splits."""
 
 import functools
 from collections import Counter
@@ -18,31 +18,32 @@ from ...datasets.inspection import inspect_images
 from ...datasets.labels import LabelError, LabelledImage
 
 _VAL_SHARE = 0.15
-# Boxes to set aside: enough for 90% intervals to land within a point or two, if the data allow.
+# With 1,500 calibration boxes, the coverage of 90% intervals is accurate to one or two points.
 _CALIBRATION_BOXES, _MIN_CALIBRATION_BOXES, _MAX_CALIBRATION_SHARE = 1500, 200, 0.12
 DEEP = "16-bit images, each stretched to its own range"
 
 
 @dataclass
 class Part(Split):
-    """The images of a split whose seeded random number lies in a range."""
+    """A fixed random share of a split: ``part=(0, 0.2)`` is a fifth, and ``(0.2, 1)`` the rest."""
 
     part: tuple[float, float] = (0, 1)
 
     @property
     def images(self) -> list[LabelledImage]:
+        """The images in this share."""
         low, high = self.part
         images = self.labels.images
         return images if high - low >= 1 else [i for i in images if low <= draw(i.name) < high]
 
     def paths(self) -> set[Path]:
-        """Return where the images really are, behind any links."""
+        """Return the paths of the images, with symbolic links resolved."""
         resolve = functools.cache(Path.resolve)
         paths = (self.folder / image.name for image in self.images)
         return {p.resolve() if p.is_symlink() else resolve(p.parent) / p.name for p in paths}
 
     def cut(self, count: int) -> "Part":
-        """Give up about ``count`` images, and return them as a split of their own."""
+        """Remove about ``count`` images from this part, and return them as a new part."""
         draws = sorted(draw(image.name) for image in self.images)
         above = draws[-max(count, 1)]
         if above == draws[0]:
@@ -54,18 +55,19 @@ class Part(Split):
         return replace(self, part=(middle, high))
 
     def dataset(self) -> dict[str, Any]:
+        """Return the ``WLUDataset`` arguments that select these images."""
         return self.settings if self.part == (0, 1) else dict(self.settings, part=self.part)
 
 
 def check_images(split: Split) -> Part:
-    """Decode every image of a split."""
+    """Return the whole split as a ``Part``. Raise ``LabelError`` if an image cannot be decoded."""
     labels, folder = split.labels, split.folder
     if not labels.images:
         raise LabelError(labels.source, "", "it has no images.")
     paths = [folder / image.name for image in labels.images]
     inspect_images(labels, paths)
 
-    def is_deep(path: Path) -> bool:
+    def is_16_bit(path: Path) -> bool:
         try:
             return read_image(path).dtype != np.uint8
         except ValueError as error:
@@ -73,19 +75,22 @@ def check_images(split: Split) -> Part:
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         depths = tqdm(
-            pool.map(is_deep, paths), "Checking images", len(paths), leave=False, mininterval=1
+            pool.map(is_16_bit, paths), "Checking images", len(paths), leave=False, mininterval=1
         )
         labels.notes += Counter({DEEP: sum(depths)})
     return Part(split.settings, labels)
 
 
 def cut_splits(splits: dict[str, Part], notes: list[str]) -> None:
-    """Make sure of a validation split, and set calibration images aside if there are enough."""
+    """Hold out training images as ``val`` if it is missing, and as ``calib`` if there are enough.
+
+    ``splits`` is changed in place, and messages for the user are appended to ``notes``.
+    """
     train = splits["train"]
     trained_on = train.paths()
     for name in [name for name in splits if name != "train"]:
         if (paths := splits[name].paths()) == trained_on:
-            notes.append(f"The {name} split is the training split again, and is left out.")
+            notes.append(f"The {name} split equals the training split, and is left out.")
             del splits[name]
         elif shared := sorted(paths & trained_on):
             cause = f"it is a training image too, as {len(shared)} of `{name}` are. Keep it in one."
@@ -104,4 +109,4 @@ def cut_splits(splits: dict[str, Part], notes: list[str]) -> None:
     ):
         splits["calib"] = train.cut(count)
     else:
-        notes.append("The data are too few to set images aside, so `wlu calibrate` will use `val`.")
+        notes.append("Too little data for a calibration split, so `wlu calibrate` will use `val`.")

@@ -19,14 +19,14 @@ class Start:
 
     @property
     def parameters(self) -> int:
-        """The number of its weights."""
+        """The detector's number of parameters."""
         return sum(parameter.numel() for parameter in self.detector.parameters())
 
     def model(self, num_classes: int) -> dict[str, Any]:
-        """Return the detector's settings for other classes, with the plugin's parts added."""
+        """Return the ``model`` config for ``num_classes`` classes, with this plugin's parts."""
         model = _for_classes(baseline_config(self.detector).model.to_dict(), num_classes)
         model.get("data_preprocessor", {}).pop("batch_augments", None)
-        if self.detector.head_decoder:  # `wlu upgrade` finds out for the others
+        if self.detector.head_decoder:  # for other heads, `wlu upgrade` tests what helps
             model["test_cfg"]["nms"] = PostProcessor.parse(model["test_cfg"]).with_nms("MNMS").nms
             if model["bbox_head"]["type"] == "YOLOV3Head":
                 loss = dict(type="NLLTanhLoss")
@@ -36,7 +36,7 @@ class Start:
 
 
 def open_start(checkpoint: str, config: str | None) -> Start:
-    """Return the detector of ``--from``. Raise an error unless the checkpoint fits its config."""
+    """Load and return the detector of ``--from``. The checkpoint must match its config."""
     if checkpoint == DETR:
         raise ValueError(f"--from takes a file. `wlu calibrate {DETR} LABELS` writes one.")
     path = checkpoint if "://" in checkpoint else str(Path(checkpoint).resolve())
@@ -44,7 +44,7 @@ def open_start(checkpoint: str, config: str | None) -> Start:
 
 
 def _for_classes(settings: Any, count: int) -> Any:
-    """Set every ``num_classes``, and download no weights that the checkpoint would replace."""
+    """Set every ``num_classes``, and drop pretrained weights that the checkpoint would replace."""
     if isinstance(settings, list):
         return [_for_classes(item, count) for item in settings]
     if not isinstance(settings, dict):

@@ -1,4 +1,7 @@
-"""The records of ``predictions.json`` in the formats of other tools. Each lists what it wrote."""
+"""Write the records of ``predictions.json`` as COCO, YOLO or CSV.
+
+Every writer in ``FORMATS`` returns the paths of the files that it wrote.
+"""
 
 import json
 import shutil
@@ -13,8 +16,8 @@ from ...core.files import replacing, write_csv, write_text
 from .inputs import distinct_stems
 
 
-def _copied(records: list[dict], folder: Path) -> list[Path]:
-    """Copy the images into one flat folder. Tools refuse links, or edit originals through them."""
+def _copy_images(records: list[dict], folder: Path) -> list[Path]:
+    """Copy the images into one folder. Labelling tools refuse links, or edit the originals."""
     folder.mkdir(parents=True, exist_ok=True)
     sources = [Path(record["path"]) for record in records]
     stems = distinct_stems([Path(source.name) for source in sources])
@@ -25,22 +28,22 @@ def _copied(records: list[dict], folder: Path) -> list[Path]:
     return copies
 
 
-def _coco(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
-    copies = _copied(records, out / "coco" / "images")
+def _write_coco(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
+    copies = _copy_images(records, out / "coco" / "images")
     images: list[dict] = []
     annotations: list[dict] = []
     for number, (record, copy) in enumerate(zip(records, copies, strict=True), 1):
         sizes = dict(width=record["width"], height=record["height"])
         images.append(dict(id=number, file_name=copy.name, **sizes))
-        for each in record["detections"]:
-            x1, y1, x2, y2 = each["box"]
+        for detection in record["detections"]:
+            x1, y1, x2, y2 = detection["box"]
             annotation = dict(
-                id=len(annotations) + 1, image_id=number, category_id=each["label"] + 1
+                id=len(annotations) + 1, image_id=number, category_id=detection["label"] + 1
             )
             annotation |= dict(
                 bbox=[x1, y1, x2 - x1, y2 - y1], area=(x2 - x1) * (y2 - y1), iscrowd=0
             )
-            others = {k: v for k, v in each.items() if k not in ("class", "label", "box")}
+            others = {k: v for k, v in detection.items() if k not in ("class", "label", "box")}
             annotations.append(annotation | others)
     categories = [dict(id=label + 1, name=name) for label, name in enumerate(classes)]
     content = dict(info={}, images=images, categories=categories, annotations=annotations)
@@ -48,30 +51,31 @@ def _coco(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
     return [file, *copies]
 
 
-def _yolo(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
-    copies = _copied(records, out / "yolo" / "images")
+def _write_yolo(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
+    copies = _copy_images(records, out / "yolo" / "images")
     texts = [out / "yolo" / "labels" / f"{copy.stem}.txt" for copy in copies]
     for record, text in zip(records, texts, strict=True):
         rows, size = [], (record["width"], record["height"])
-        for each in record["detections"]:
-            start, end = (np.reshape(each["box"], (2, 2)) / size).clip(0, 1)
+        for detection in record["detections"]:
+            start, end = (np.reshape(detection["box"], (2, 2)) / size).clip(0, 1)
             numbers = (f"{value:.6f}" for value in (*(start + end) / 2, *end - start))
-            rows.append(f"{each['label']} {' '.join(numbers)}\n")
+            rows.append(f"{detection['label']} {' '.join(numbers)}\n")
         write_text(text, "".join(rows))
     settings = dict(train="images", nc=len(classes), names=list(classes))
     write_text(file := out / "yolo" / "data.yaml", yaml.safe_dump(settings, sort_keys=False))
     return [file, *texts, *copies]
 
 
-def _csv(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
+def _write_csv(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
     edges, rows = MEASURES[:4], []
     for record in records:
-        for each in record["detections"]:
+        for detection in record["detections"]:
             row = {"image": record["path"]} | {k: record[k] for k in record.keys() & {"frame"}}
-            row |= {name: each[name] for name in ("class", "score", "probability") if name in each}
-            row |= zip(edges, each["box"], strict=True)
-            row |= zip((f"{edge}_std" for edge in edges), each.get("edge_stds", ()), strict=False)
-            intervals = each.get("edge_intervals", []) + each.get("size_intervals", [])
+            row |= {k: detection[k] for k in ("class", "score", "probability") if k in detection}
+            row |= zip(edges, detection["box"], strict=True)
+            stds = detection.get("edge_stds", ())
+            row |= zip((f"{edge}_std" for edge in edges), stds, strict=False)
+            intervals = detection.get("edge_intervals", []) + detection.get("size_intervals", [])
             for name, (low, high) in zip(MEASURES, intervals, strict=False):
                 row |= {f"{name}_low": low, f"{name}_high": high}
             rows.append(row)
@@ -81,5 +85,5 @@ def _csv(records: list[dict], classes: Sequence[str], out: Path) -> list[Path]:
 
 
 FORMATS: dict[str, Callable[[list[dict], Sequence[str], Path], list[Path]]] = dict(
-    coco=_coco, yolo=_yolo, csv=_csv
+    coco=_write_coco, yolo=_write_yolo, csv=_write_csv
 )

@@ -1,4 +1,4 @@
-"""Find the images and videos among a command's arguments, and name their pictures."""
+"""Find the images and videos to predict on, and choose names for their output pictures."""
 
 import os
 from collections import Counter
@@ -13,17 +13,22 @@ VIDEO_SUFFIXES = {
     *(".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"),
     *(".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"),
 }
-_NAME_BYTES = 230  # file systems take 255, and a picture's name adds to its image's
+_NAME_BYTES = 230  # file systems allow 255; the rest is room for a number and a suffix
 
 
 def is_video(path: Path) -> bool:
+    """Return whether the path has a video suffix."""
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
-    """Give each image and video a stem for its picture that no other has.
+    """Find images and videos, except those that an earlier run wrote inside a given folder.
 
-    Also count a folder's other files by their suffix. What earlier runs wrote is left out.
+    Args:
+        paths: Files, and folders to search recursively.
+
+    Returns:
+        A unique stem for the output picture of each file, and the counts of other files by suffix.
     """
     relative: dict[Path, Path] = {}
     others: Counter[str] = Counter()
@@ -32,7 +37,7 @@ def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
             raise FileNotFoundError(f"{path} does not exist.")
         files = files_in(path) if path.is_dir() else [path]
         folders = {folder for file in files for folder in file.parents if folder.name in OUTPUTS}
-        # Whoever names such a folder, or a part of it, means it.
+        # An output folder is not skipped if the user names it, or a path inside it.
         earlier = {folder.parent for folder in folders if folder.parent.is_relative_to(path)}
         written = {file for out in earlier for file in written_files(out)}
         for file in files:
@@ -48,7 +53,7 @@ def find_inputs(paths: Sequence[Path]) -> tuple[dict[Path, str], Counter[str]]:
 
 
 def distinct_stems(files: Sequence[Path]) -> list[str]:
-    """Drop each suffix, unless two files would then be one, as some file systems compare them.
+    """Return a name for each file, unique even if case is ignored. Suffixes stay only if needed.
 
     >>> distinct_stems([Path("a.jpg"), Path("b/c.jpg"), Path("b/C.png"), Path("b/c.jpg")])
     ['a', 'b/c.jpg', 'b/C.png', 'b/c.jpg_3']

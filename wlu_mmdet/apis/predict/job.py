@@ -22,12 +22,12 @@ from .results import Results, detection_records
 from .threads import in_threads
 
 _CANDIDATE_SCORE = 0.05
-_BATCH_PIXELS = 10**8  # of the original images that wait in memory
+_BATCH_PIXELS = 10**8  # a batch ends early once its original images have this many pixels
 _FILE_ERRORS = (OSError, ValueError, MemoryError, cv2.error)
 
 
 class Video:
-    """A video file's frames, in BGR. One that ends early raises ``ValueError`` at its end."""
+    """Iterates over a video's BGR frames. A truncated video raises ``ValueError`` at its end."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._capture = path, cv2.VideoCapture(str(path.resolve()))
@@ -62,23 +62,23 @@ class _Detected(NamedTuple):
 
 @dataclass
 class Job:
-    """Detects, draws, and adds each file's records to ``results``."""
+    """Runs a predictor on files, draws the detections, and adds the records to ``results``."""
 
     predictor: Predictor
     results: Results
-    names: dict[Path, str]  # of the pictures, if any are wanted
+    names: dict[Path, str]  # the stem of each file's picture; empty to draw nothing
     score_thr: float
     candidates: bool
 
     def images(self, paths: list[Path]) -> None:
-        """Do image files."""
+        """Predict on image files. Unreadable files are recorded as problems."""
 
         def readable() -> Iterator[_Frame]:
             for path, frame in in_threads(lambda path: self._frame(path, read_image(path)), paths):
                 try:
                     yield frame.result()
                 except _FILE_ERRORS as error:
-                    self.results.add(path, [], _blame(path, error))
+                    self.results.add(path, [], _error_message(path, error))
 
         def jpeg(detected: _Detected) -> bytes:
             return as_jpeg(self._picture(detected, MAX_SIDE))
@@ -91,7 +91,7 @@ class Job:
                     scratch.write_bytes(picture.result())
 
     def video(self, path: Path) -> None:
-        """Do one video."""
+        """Predict on every frame of one video."""
 
         def bgr(detected: _Detected) -> np.ndarray:
             picture = self._picture(detected, MAX_VIDEO_SIDE)
@@ -101,8 +101,8 @@ class Job:
             video, writer = Video(path), None
             frames = tqdm(video, path.name, video.expected or None, leave=False, disable=None)
             detected = self._detect(self._frame(path, pixels) for pixels in frames)
-            for number, (each, drawn) in enumerate(in_threads(bgr if scratch else id, detected)):
-                records.append(dict(frame=number, **self._record(each)))
+            for number, (result, drawn) in enumerate(in_threads(bgr if scratch else id, detected)):
+                records.append(dict(frame=number, **self._record(result)))
                 if not scratch:
                     continue
                 picture = drawn.result()
@@ -116,7 +116,10 @@ class Job:
 
     @contextlib.contextmanager
     def _recording(self, path: Path) -> Iterator[tuple[list[dict], Path | None]]:
-        """Yield a list for a file's records, and where to draw. The records outlive an error."""
+        """Yield a list for a file's records, and a temporary path for its picture or None.
+
+        The records are added to the results even if reading or drawing fails.
+        """
         suffix, problem = "mp4" if is_video(path) else "jpg", None
         picture = f"pictures/{self.names[path]}.{suffix}" if self.names else None
         records: list[dict] = []
@@ -124,9 +127,9 @@ class Job:
             with replacing(self.results.out / picture) if picture else nullcontext() as scratch:
                 yield records, scratch
         except _FILE_ERRORS as error:
-            problem = _blame(path, error)
-        where = dict(path=str(path), picture=None if problem else picture)
-        self.results.add(path, [where | record for record in records], problem)
+            problem = _error_message(path, error)
+        source = dict(path=str(path), picture=None if problem else picture)
+        self.results.add(path, [source | record for record in records], problem)
 
     def _frame(self, path: Path, pixels: np.ndarray) -> _Frame:
         return _Frame(path, pixels, self.predictor.prepare(pixels))
@@ -134,11 +137,11 @@ class Job:
     def _detect(self, frames: Iterable[_Frame]) -> Iterator[_Detected]:
         for batch in _batches(frames, self.predictor.batch_size):
             inputs = [frame.prepared for frame in batch]
-            kept = [each[each.scores >= self.score_thr] for each in self.predictor(inputs)]
-            before = (
+            kept = [found[found.scores >= self.score_thr] for found in self.predictor(inputs)]
+            before_nms = (
                 self.predictor(inputs, suppress=False) if self.candidates else [None] * len(kept)
             )
-            yield from map(_Detected, batch, kept, before)
+            yield from map(_Detected, batch, kept, before_nms)
 
     def _record(self, detected: _Detected) -> dict[str, Any]:
         frame, detections, _ = detected
@@ -156,12 +159,15 @@ class Job:
 
 
 def _batches(frames: Iterable[_Frame], size: int) -> Iterator[list[_Frame]]:
-    """Group frames. Those before a damaged part of a video are still given."""
+    """Yield batches of frames. If a video is damaged, yield the frames before the error first."""
     batch: list[_Frame] = []
     try:
         for frame in frames:
             batch.append(frame)
-            if len(batch) == size or sum(each.pixels.size for each in batch) > 3 * _BATCH_PIXELS:
+            if (
+                len(batch) == size
+                or sum(queued.pixels.size for queued in batch) > 3 * _BATCH_PIXELS
+            ):
                 yield batch
                 batch = []
     except _FILE_ERRORS:
@@ -170,6 +176,6 @@ def _batches(frames: Iterable[_Frame], size: int) -> Iterator[list[_Frame]]:
     yield batch
 
 
-def _blame(path: Path, error: BaseException) -> str:
+def _error_message(path: Path, error: BaseException) -> str:
     cause = " ".join(str(error).split()) or "it is too large for the memory."
     return cause if str(path) in cause else f"{path}: {cause}"

@@ -1,4 +1,4 @@
-"""Read and draw while the network runs. OpenCV and Pillow release the interpreter's lock."""
+"""Read and draw in threads while the network runs. OpenCV and Pillow release the GIL."""
 
 import os
 from collections import deque
@@ -11,18 +11,19 @@ _THREADS = min(os.cpu_count() or 1, 4)
 
 
 def in_threads(work: Callable[[Item], Any], items: Iterable[Item]) -> Iterator[tuple[Item, Future]]:
-    """Yield each item, in order, with its work begun. Only a few are taken ahead, to bound memory.
+    """Yield each item, in order, with the future of ``work(item)``.
 
-    If ``items`` raises, even for Ctrl-C, those that it gave before are still yielded.
+    Only a few items are read ahead, to limit memory. If ``items`` raises an exception, including
+    ``KeyboardInterrupt``, the items before it are still yielded.
     """
-    begun: deque[tuple[Item, Future]] = deque()
+    pending: deque[tuple[Item, Future]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
             for item in items:
-                begun.append((item, pool.submit(work, item)))
-                if len(begun) > 2 * _THREADS:
-                    yield begun.popleft()
+                pending.append((item, pool.submit(work, item)))
+                if len(pending) > 2 * _THREADS:
+                    yield pending.popleft()
         except (Exception, KeyboardInterrupt):
-            yield from begun
+            yield from pending
             raise
-        yield from begun
+        yield from pending

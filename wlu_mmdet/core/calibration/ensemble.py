@@ -1,7 +1,7 @@
-"""Small networks that are fitted together, each without one fold of the images.
+"""An ensemble of small networks for cross-fitting.
 
-Each row then has a prediction that did not fit it, and new rows get the mean of all. That is
-cross-fitting: every image serves both to fit and to calibrate.
+Each member is trained without one fold of the images. Every training row thus has an out-of-fold
+prediction, so the same images can be used to fit and to calibrate. New rows get the members' mean.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 FOLDS = 5
-_HIDDEN, _STEPS, _BATCH, _RATE = 32, 300, 2048, 0.02
-_CATEGORY_SCALE = 0.3  # which makes the prior on a category's own bias ten times as strong
+_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE = 32, 300, 2048, 0.02
+_CATEGORY_SCALE = 0.3  # makes the weight decay on category biases about ten times as strong
 
 
 class Ensemble(NamedTuple):
-    """For each of K members, a linear term, one hidden layer and a bias for each category."""
+    """K networks, each the sum of a linear term, a hidden layer and a bias for the row's category.
+
+    There are F input features, H hidden units per member, C categories and O outputs.
+    """
 
     centre: Tensor  # (F,)
     spread: Tensor  # (F,)
@@ -27,19 +30,19 @@ class Ensemble(NamedTuple):
     biases: Tensor  # (K, C, O)
 
     def members(self, inputs: Tensor, categories: Tensor) -> Tensor:
-        """(N, F) and (N,) -> (K, N, O)."""
+        """Return every member's (K, N, O) predictions for (N, F) inputs and (N,) categories."""
         inputs, hidden = self._hidden(inputs)
         hidden = hidden.view(-1, *self.second.shape[:2]).transpose(0, 1)
         return hidden @ self.second + inputs @ self.linear + self.biases[:, categories]
 
     def merged(self) -> "Ensemble":
-        """Return one network that gives the members' mean."""
+        """Return a single network that predicts the mean of the members."""
         second = self.second.flatten(0, 1)[None] / len(self.second)
-        means = (each.mean(dim=0, keepdim=True) for each in (self.linear, self.biases))
+        means = (tensor.mean(dim=0, keepdim=True) for tensor in (self.linear, self.biases))
         return Ensemble(*self[:4], second, *means)
 
     def __call__(self, inputs: Tensor, categories: Tensor) -> Tensor:
-        """(N, F) and (N,) -> (N, O), for a merged one. The last bias is for a new category."""
+        """Return a merged ensemble's (N, O) predictions. Unseen categories get the last bias."""
         inputs, hidden = self._hidden(inputs)
         biases = self.biases[0].index_select(0, categories.clamp(max=self.biases.shape[1] - 1))
         return hidden @ self.second[0] + inputs @ self.linear[0] + biases
@@ -58,40 +61,46 @@ def fit_ensemble(
     outputs: int,
     prior: float,
 ) -> tuple[Ensemble, Tensor]:
-    """Return the merged ensemble, and the (N, O) predictions of the members that left each row out.
+    """Fit K = ``FOLDS`` networks at once, each without one fold of the rows.
 
     Args:
-        losses: From (K, n, O) predictions and their (n,) rows to (K, n) losses.
-        prior: How many rows' worth of evidence it takes to move a weight from zero.
+        inputs: (N, F) features.
+        categories: (N,) integers. Every category gets a separate bias.
+        folds: (N,) the fold of each row, from 0 to K - 1.
+        losses: Maps (K, n, O) predictions and their (n,) row indices to (K, n) losses.
+        outputs: The number of outputs, O.
+        prior: The strength of the Gaussian prior on the weights: weight decay = prior / N.
+
+    Returns:
+        The merged ensemble, and the (N, O) out-of-fold predictions.
     """
     (count, width), generator = inputs.shape, torch.Generator().manual_seed(0)
     shapes = [(FOLDS * _HIDDEN,), (FOLDS, _HIDDEN, outputs), (FOLDS, width, outputs)]
     weights = [torch.randn(width, FOLDS * _HIDDEN, generator=generator) / width**0.5]
     weights += map(torch.zeros, [*shapes, (FOLDS, int(categories.max()) + 2, outputs)])
-    common = torch.zeros(FOLDS, 1, outputs)  # the part of the biases that has no prior
+    shared_bias = torch.zeros(FOLDS, 1, outputs)  # has no weight decay
     spread, centre = torch.std_mean(inputs, dim=0, correction=0)
 
     def ensemble() -> Ensemble:
-        return Ensemble(
-            centre, spread + 1e-3, *weights[:-1], _CATEGORY_SCALE * weights[-1] + common
-        )  # type: ignore
+        biases = _CATEGORY_SCALE * weights[-1] + shared_bias
+        return Ensemble._make([centre, spread + 1e-3, *weights[:-1], biases])
 
-    for each in (*weights, common):
-        each.requires_grad_()
-    groups: list = [dict(params=weights, weight_decay=prior / count), dict(params=[common])]
-    optimizer = torch.optim.Adam(groups, _RATE, foreach=True)
+    for tensor in (*weights, shared_bias):
+        tensor.requires_grad_()
+    groups: list = [dict(params=weights, weight_decay=prior / count), dict(params=[shared_bias])]
+    optimizer = torch.optim.Adam(groups, _LEARNING_RATE, foreach=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
-    learns = (folds != torch.arange(FOLDS)[:, None]).float()  # (K, N)
+    in_training = (folds != torch.arange(FOLDS)[:, None]).float()  # (K, N)
     for _ in range(_STEPS):
         rows = torch.randint(count, (_BATCH,), generator=generator)
         rows = rows if count > _BATCH else torch.arange(count)
         predictions = ensemble().members(inputs[rows], categories[rows])
         optimizer.zero_grad()
-        ((losses(predictions, rows) * learns[:, rows]).sum() / len(rows)).backward()
+        ((losses(predictions, rows) * in_training[:, rows]).sum() / len(rows)).backward()
         optimizer.step()
         schedule.step()
 
-    fitted = Ensemble(*(each.detach() for each in ensemble()))
+    fitted = Ensemble(*(tensor.detach() for tensor in ensemble()))
     held_out = [
         fitted.members(inputs[rows], categories[rows])[folds[rows], torch.arange(len(rows))]
         for rows in torch.arange(count).split(2**15)

@@ -15,7 +15,7 @@ from ...core.paths import config
 
 
 def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> Config:
-    """Read a config and apply ``--cfg-options``.
+    """Return the config at ``path``, with the ``--cfg-options`` in ``options`` applied.
 
     ``path`` may also be ``mmdet::...`` or, as in mim, the name of a shipped config.
     """
@@ -36,14 +36,14 @@ def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> C
 
 
 def _with_names(value: Any) -> Any:
-    """Put names in the place of the classes that a new-style config imports, so that it is data."""
+    """Replace the classes that a new-style config imports with their names, to get plain data."""
     if isinstance(value, dict):
         return {key: _with_names(item) for key, item in value.items() if not ismodule(item)}
     if isinstance(value, list | tuple):
         return type(value)(map(_with_names, value))
     if not callable(value):
         return value
-    if value.__module__.startswith("mmcv.ops"):  # which MMDetection looks up there, by name
+    if value.__module__.startswith("mmcv.ops"):  # MMDetection finds these by their bare name
         return value.__name__
     for registry in (getattr(mmdet.registry, name) for name in dir(mmdet.registry)):
         if isinstance(registry, Registry) and registry.parent:
@@ -54,5 +54,5 @@ def _with_names(value: Any) -> Any:
 
 
 def copy_config(cfg: Config) -> Config:
-    """Copy deeply, into a config that skips the slow formatting each time that it is logged."""
+    """Return a deep copy that skips MMEngine's slow code formatting when it is logged."""
     return Config(cfg.to_dict(), format_python_code=False)

@@ -1,7 +1,7 @@
-"""Read the config that a checkpoint carries, without running it.
+"""Read the config stored in a checkpoint, without running it.
 
-It is Python text, and MMEngine imports and calls whatever a ``type`` names. So we parse it as
-data, keep only what prediction needs, and accept only registered components.
+The config is Python source, and MMEngine imports and calls whatever a ``type`` names. So we parse
+it as data, keep only what prediction needs, and accept only registered components.
 """
 
 import re
@@ -20,7 +20,7 @@ from ...datasets.pipelines import (
 from .text import parse_config
 
 _RESIZING = {"Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad"}
-_NAMING = ("type", "base", "_scope_")
+_TYPE_KEYS = ("type", "base", "_scope_")
 _DATASETS = ("WLUDataset", "CocoDataset", "VOCDataset")
 _DATASET_KEYS = {"type", "ann_file", "data_root", "data_prefix", "metainfo", "indices", "split"}
 _DATASET_KEYS |= {"part", "voc_origin", "ignore_classes", "omit_classes"}
@@ -29,16 +29,20 @@ _NOT_NEEDED = {"init_cfg", "pretrained", "teacher_ckpt", "batch_augments", "_sco
 
 
 def stored_config(checkpoint: dict) -> Config:
-    """Return the model and its resizing. Raise ``ValueError`` if they take more than data."""
+    """Return a config with the checkpoint's model and the resizing steps of its test pipeline.
+
+    Raises:
+        ValueError: If the config is missing, is not plain data, or names an unknown component.
+    """
     try:
         names = ("model", "test_dataloader", "val_dataloader")
         values = parse_config(checkpoint.get("meta", {}).get("cfg", ""), names)
         if "model" not in values:
             raise ValueError("there is none")
-        cfg = Config(_needed(values))
+        cfg = Config(_without_unneeded_keys(values))
         steps = resizing_steps(cfg)
-        unknown = {step.type for step in steps if _short(step.type) not in _RESIZING}
-        unknown |= {kind for kind in _types(cfg.model) if not _known(kind)}
+        unknown = {step.type for step in steps if _unscoped(step.type) not in _RESIZING}
+        unknown |= {kind for kind in _types(cfg.model) if not _is_known(kind)}
         if unknown:
             raise ValueError(f"it names {', '.join(sorted(map(repr, unknown)))}")
     except ValueError as error:
@@ -51,43 +55,60 @@ def stored_config(checkpoint: dict) -> Config:
 
 
 def stored_datasets(meta: dict, *keys: str) -> list[dict]:
-    """Return the local, plain datasets under the first of ``keys`` in a checkpoint's config.
+    """Return the settings of datasets in a checkpoint's config.
 
     Args:
         meta: The checkpoint's ``meta``.
-        keys: Each names a dataloader, or a list of datasets.
+        keys: Config keys of dataloaders or of lists of datasets. The first non-empty one is used.
+
+    Returns:
+        Only local datasets of a known type, and only the settings that select their data.
     """
     try:
         values = Config(parse_config(meta["cfg"], keys))
     except (KeyError, ValueError):
         return []
     found: Any = next(filter(None, map(values.get, keys)), [])
-    datasets = [each.to_dict() for each in (found if isinstance(found, list) else leaves(found))]
-    kept = [{k: v for k, v in each.items() if k in _DATASET_KEYS} for each in datasets]
-    local = [each for each in kept if "://" not in str(each)]
-    return [each for each in local if _short(each.get("type", "WLUDataset")) in _DATASETS]
+    datasets = [
+        dataset.to_dict() for dataset in (found if isinstance(found, list) else leaves(found))
+    ]
+    kept = [{k: v for k, v in dataset.items() if k in _DATASET_KEYS} for dataset in datasets]
+    local = [dataset for dataset in kept if "://" not in str(dataset)]
+    return [
+        dataset for dataset in local if _unscoped(dataset.get("type", "WLUDataset")) in _DATASETS
+    ]
 
 
-def _needed(value: Any) -> Any:
+def _without_unneeded_keys(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _needed(item) for key, item in value.items() if key not in _NOT_NEEDED}
-    return type(value)(map(_needed, value)) if isinstance(value, list | tuple) else value
+        return {
+            key: _without_unneeded_keys(item)
+            for key, item in value.items()
+            if key not in _NOT_NEEDED
+        }
+    return (
+        type(value)(map(_without_unneeded_keys, value))
+        if isinstance(value, list | tuple)
+        else value
+    )
 
 
 def _types(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
-        yield from (value[key] for key in _NAMING if key in value)
-        yield from {"teacher_config"} & value.keys()  # a file to run, and so never a known name
+        yield from (value[key] for key in _TYPE_KEYS if key in value)
+        yield from {"teacher_config"} & value.keys()  # names a file to run, so always refused
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
             yield from _types(item)
 
 
-def _short(kind: Any) -> str:
+def _unscoped(kind: Any) -> str:
     return re.sub(r"^(mmdet|mmcv\.transforms\.processing)\.", "", str(kind))
 
 
-def _known(kind: Any) -> bool:
+def _is_known(kind: Any) -> bool:
     registered = (MODELS.parent, MODELS, TASK_UTILS)
-    return _short(kind) in _OPS or any(_short(kind) in each.module_dict for each in registered)
+    return _unscoped(kind) in _OPS or any(
+        _unscoped(kind) in registry.module_dict for registry in registered
+    )

@@ -1,4 +1,4 @@
-"""Write a config as text, and read such a text back as data, with nothing expanded or run."""
+"""Write a config as text, and parse such text as data without expanding or running anything."""
 
 import ast
 import copy
@@ -10,16 +10,17 @@ from mmengine.config import Config
 
 
 def _escaped(source: str) -> str:
-    # MMEngine fills in `{{ ... }}` wherever it stands in a file, before Python reads it. In the
-    # source of plain data, two braces meet only within a string.
+    # MMEngine substitutes `{{ ... }}` anywhere in a file, before Python parses it. In the source
+    # of plain data, `{{` occurs only inside strings, where it can be escaped.
     return source.replace("{{", r"\x7b\x7b")
 
 
 class LiteralConfig(Config):
-    """A config whose dump loads again with every string as it was."""
+    """A config whose strings are unchanged when it is dumped and loaded again."""
 
     @classmethod
     def of(cls, cfg: Config) -> Config:
+        """Return a shallow copy of ``cfg`` as a ``LiteralConfig``."""
         cfg = copy.copy(cfg)
         object.__setattr__(cfg, "__class__", cls)
         return cfg
@@ -30,19 +31,19 @@ class LiteralConfig(Config):
 
 
 def config_text(cfg: Config) -> str:
-    """Return the config as a Python file that needs no other."""
+    """Return the config as the source of a self-contained Python file."""
     return LiteralConfig(cfg.to_dict()).pretty_text + "\n"
 
 
 def python_literal(value: Any) -> str:
-    """Write plain data as source for a config file."""
+    """Return plain data as Python source for a config file."""
     if isinstance(value, dict):
         return f"dict({', '.join(f'{key}={python_literal(item)}' for key, item in value.items())})"
     return _escaped(repr(value))
 
 
 def parse_config(text: str, names: Container[str]) -> dict[str, Any]:
-    """Read some variables of a dumped config. Raise ``ValueError`` if they take more than data."""
+    """Return the variables ``names`` of a dumped config. Raise ``ValueError`` unless plain data."""
     try:
         lines = [line for line in ast.parse(text).body if isinstance(line, ast.Assign)]
         values = {ast.unparse(line.targets[0]): line.value for line in lines}

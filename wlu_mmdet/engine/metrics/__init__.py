@@ -1,1 +1,1 @@
-"""The evaluators that a config can name."""
+"""The metrics that a config can use as evaluators."""

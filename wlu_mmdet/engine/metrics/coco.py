@@ -1,4 +1,4 @@
-"""``CocoMetric`` on labels that are read as ``WLUDataset`` reads them."""
+"""``CocoMetric`` for every label format that ``WLUDataset`` reads."""
 
 import copy
 import functools
@@ -21,8 +21,8 @@ from ...datasets.inspection import turned
 from ...datasets.labels import Box, Labels, instances_of, match_classes
 from .ground_truth import labels_of_samples, load_ground_truth
 
-# Each figure's range of areas, and its one IoU threshold, if it is not the mean of all.
-_USUAL = dict(
+# The area range and IoU threshold of each AP. None means the mean over all thresholds.
+_APS = dict(
     mAP=("all", None),
     mAP_50=("all", 0.5),
     mAP_75=("all", 0.75),
@@ -34,15 +34,15 @@ _USUAL = dict(
 
 @METRICS.register_module()
 class WLUCocoMetric(CocoMetric):
-    """``CocoMetric`` for boxes, with classes matched by name, on the images that were evaluated.
+    """``CocoMetric`` for boxes, which matches classes by name and counts only evaluated images.
 
-    Results that it writes with ``outfile_prefix`` have the file's own image and category ids.
-
-    Where an image has over 100 objects of a class, COCO's limit on detections rises to fit them.
+    Results written with ``outfile_prefix`` use the image and category ids of the label file. If an
+    image has over 100 objects of one class, COCO's limit on detections is raised to fit them.
 
     Args:
+        ann_file: The labels, in any format that ``WLUDataset`` reads.
         img_dir: The dataset's image folder.
-        split: As for ``WLUDataset``, like ``voc_origin``, ``ignore_classes`` and ``omit_classes``.
+        split, voc_origin, ignore_classes, omit_classes: As in ``WLUDataset``.
     """
 
     def __init__(
@@ -61,12 +61,12 @@ class WLUCocoMetric(CocoMetric):
         self.labels = load_ground_truth(ann_file, split, img_dir, voc_origin, self.backend_args)
         self.left_out = (ignore_classes, omit_classes)
         self._stock_limits = "proposal_nums" not in kwargs
-        self._coco_api = COCO()  # with none, the stock code would look for labels in the samples
+        self._coco_api = COCO()  # if None, CocoMetric would look for labels in the samples
 
     @CocoMetric.dataset_meta.setter
     def dataset_meta(self, meta: dict) -> None:
         self._dataset_meta = meta
-        # This fails now, not after training.
+        # Match the classes here, so that a mismatch fails before training.
         self.class_map = match_classes(self.labels, meta["classes"], *self.left_out)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
@@ -75,19 +75,19 @@ class WLUCocoMetric(CocoMetric):
             self.results[-1][0]["img_path"] = sample.get("img_path")
 
     def compute_metrics(self, results: list) -> dict[str, float]:
-        # pycocotools gets ids of our own: it loses id 0, and sorts classes by theirs. Images stay
-        # in the order of their ids, which settles tied scores.
+        # Renumber everything for pycocotools, which loses annotation id 0 and sorts classes by id.
+        # Images stay in the order of their original ids, because that order breaks tied scores.
         results = sorted(results, key=lambda pair: (isinstance(i := pair[0]["img_id"], str), i))
         labels = labels_of_samples(
             self.labels, [(gt["img_id"], gt["img_path"]) for gt, _ in results]
         )
-        numbered = [(gt, {**own, "img_id": i}) for i, (gt, own) in enumerate(results)]
+        numbered = [(gt, {**prediction, "img_id": i}) for i, (gt, prediction) in enumerate(results)]
         metrics, stock = {}, copy.copy(self)
         if self._stock_limits and "bbox" in self.metrics and not self.format_only:
-            objects = objects_table([instances_of(each, self.class_map) for each in labels.images])
-            metrics = self._usual_metrics([own for _, own in results], objects)
+            objects = objects_table([instances_of(item, self.class_map) for item in labels.images])
+            metrics = self._average_precisions([prediction for _, prediction in results], objects)
             stock.proposal_nums = [100, 300, max(detection_limit(objects), 1000)]
-            if recalls := [item for item in self.metric_items or () if item not in _USUAL]:
+            if recalls := [item for item in self.metric_items or () if item not in _APS]:
                 stock.metric_items, stock.classwise = recalls, False
             else:
                 stock.metrics = [name for name in self.metrics if name != "bbox"]
@@ -97,16 +97,16 @@ class WLUCocoMetric(CocoMetric):
             metrics |= CocoMetric.compute_metrics(stock, numbered)
         if self.outfile_prefix:
             self._restore_ids(f"{self.outfile_prefix}.bbox.json", labels)
-        # `save_best="auto"` follows the first key, which must not be one class's.
+        # `save_best="auto"` uses the first key, so the per-class APs go last.
         return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("_precision")))
 
-    def _usual_metrics(self, predictions: list[dict], objects: BoxTable) -> dict[str, float]:
-        """Give pycocotools' six APs, and each class's, in a fraction of its time.
+    def _average_precisions(self, predictions: list[dict], objects: BoxTable) -> dict[str, float]:
+        """Return the same six APs and per-class APs as pycocotools, but faster.
 
-        A recall among the ``metric_items`` gets its place in the order, and NaN.
+        A recall in ``metric_items`` gets NaN as a placeholder, which keeps the order of the keys.
         """
         keys = ("bboxes", "scores", "labels")
-        detections = stacked([{key: each[key] for key in keys} for each in predictions])
+        detections = stacked([{key: image[key] for key in keys} for image in predictions])
         ious, limit = np.array(self.iou_thrs), detection_limit(objects)
 
         @functools.cache
@@ -119,20 +119,20 @@ class WLUCocoMetric(CocoMetric):
             return round(float(values.mean()), 3) if values.size else -1.0
 
         def row(classes: Sequence[int]) -> list[float]:
-            # As in MMDetection, the first counts 100 detections and the others 1,000.
+            # As in MMDetection, mAP counts 100 detections and the other APs 1,000.
             limits = [limit, *[max(limit, 1000)] * 5]
-            cells = zip(_USUAL.values(), limits, strict=True)
-            tables = [(by_class(area, most), iou) for (area, iou), most in cells]
+            cells = zip(_APS.values(), limits, strict=True)
+            tables = [(by_class(area, cap), iou) for (area, iou), cap in cells]
             return [mean([aps[c] for c in classes if c in aps], iou) for aps, iou in tables]
 
         names = self.dataset_meta["classes"]
-        overall = dict(zip(_USUAL, row(range(len(names))), strict=True))
-        metrics = {f"bbox_{key}": overall.get(key, np.nan) for key in self.metric_items or _USUAL}
+        overall = dict(zip(_APS, row(range(len(names))), strict=True))
+        metrics = {f"bbox_{key}": overall.get(key, np.nan) for key in self.metric_items or _APS}
         rows: list[list] = [["all", *overall.values()]]
         for label, name in enumerate(names if self.classwise else ()):
             rows.append([name, *row([label])])
             metrics[f"{name}_precision"] = rows[-1][1] if rows[-1][1] >= 0 else np.nan
-        print_log(f"\n{tabulate(rows, ['category', *_USUAL], floatfmt='.3f')}", "current")
+        print_log(f"\n{tabulate(rows, ['category', *_APS], floatfmt='.3f')}", "current")
         copypaste = " ".join(f"{value:.3f}" for value in overall.values())
         print_log(f"bbox_mAP_copypaste: {copypaste}", "current")
         return metrics
@@ -164,7 +164,7 @@ class WLUCocoMetric(CocoMetric):
         return coco
 
     def _restore_ids(self, path: str, labels: Labels) -> None:
-        """Rewrite results in the file's terms. A class that it lacks has no id, and is left out."""
+        """Rewrite results with the label file's ids and orientation. Drop classes it lacks."""
         counts, places = self.labels.class_counts(), self.class_map.places
         ids = {places[n]: labels.category_ids[n] for n in sorted(places, key=counts.__getitem__)}
         records = [record for record in load(path) if record["category_id"] in ids]

@@ -1,4 +1,4 @@
-"""The evaluator that sits beside ``CocoMetric``."""
+"""A metric for uncertainty, to use together with ``CocoMetric``."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,11 +27,13 @@ class UncertaintyMetric(BaseMetric):
     """AP90, true and false positives, how well uncertainty ranks errors, and coverage.
 
     Args:
-        ann_file: With ``split`` and the arguments after it, as for ``WLUCocoMetric``. Without it,
-            the objects are those that the pipeline loads, in pixels of the original image.
+        ann_file: The labels. By default, the ground truth is what the pipeline loads, which must
+            be in pixels of the original image.
         score_thr: The fixed score at which positives are counted.
         recalls: The recall at which false positives are counted, at IoU 0.5, 0.75 and 0.9.
-        plot: A picture file for the reliability plot of a calibrated model.
+        plot: The image file to write a calibrated model's reliability plot to.
+        split, img_dir, backend_args, voc_origin, ignore_classes, omit_classes: As in
+            ``WLUCocoMetric``.
     """
 
     default_prefix = "wlu"
@@ -70,7 +72,7 @@ class UncertaintyMetric(BaseMetric):
             detections["limits"] = np.tile(
                 sample["ori_shape"][1::-1], (len(detections["scores"]), 2)
             )
-            instances = None if self.labels else _loaded(sample)
+            instances = None if self.labels else _pipeline_instances(sample)
             name = (sample["img_id"], sample.get("img_path"))
             self.results.append((name, detections, instances, sample.get("intervals")))
 
@@ -84,8 +86,8 @@ class UncertaintyMetric(BaseMetric):
 
         metrics = {"AP90": average_precision(matches)[2]}
         true, false = positives_at_score(matches, self.score_thr)
-        wanted = np.ceil(self.recalls * matches.counted.sum()).astype(int)
-        at_recall = false_positives_to_find(matches, wanted)
+        true_at_recall = np.ceil(self.recalls * matches.counted.sum()).astype(int)
+        at_recall = false_positives_to_find(matches, true_at_recall)
         for name, counts in (("TP", true), ("FP", false), ("FP_at_recall", at_recall)):
             metrics |= {f"{name}_{iou * 100:.0f}": n for iou, n in zip(IOUS, counts, strict=True)}
         metrics |= {f"rank_corr_{name}": rho for name, rho in rank_correlations(matches).items()}
@@ -96,9 +98,9 @@ class UncertaintyMetric(BaseMetric):
     def _interval_metrics(self, quality: dict[str, Any]) -> dict[str, float]:
         metrics = {f"matched_{group}": count for group, count in quality["boxes"].items()}
         for name, method in quality["methods"].items():
-            own = {f"coverage_{group}": share for group, share in method["coverage"].items()}
-            own |= {key: method[key] for key in ("width", "interval_score")}
-            metrics |= {key if name == "ours" else f"{name}_{key}": own[key] for key in own}
+            values = {f"coverage_{group}": share for group, share in method["coverage"].items()}
+            values |= {key: method[key] for key in ("width", "interval_score")}
+            metrics |= {key if name == "ours" else f"{name}_{key}": values[key] for key in values}
         for kind, prefix in dict(sizes="size", probabilities="probability").items():
             metrics |= {f"{prefix}_{key}": value for key, value in quality.get(kind, {}).items()}
         if self.plot and quality["methods"]:
@@ -107,8 +109,8 @@ class UncertaintyMetric(BaseMetric):
         return {name.removesuffix("_all"): value for name, value in metrics.items()}
 
 
-def _loaded(sample: dict) -> list[dict]:
-    """Turn the objects that the pipeline loaded back into a dataset's ``instances``."""
+def _pipeline_instances(sample: dict) -> list[dict]:
+    """Return the ground truth that the pipeline loaded, as a dataset's ``instances``."""
     if "bboxes" not in sample.get("gt_instances", ()):
         raise ValueError("UncertaintyMetric needs ann_file, or LoadAnnotations in the pipeline.")
     parts = (sample["gt_instances"], sample.get("ignored_instances"))

@@ -1,4 +1,4 @@
-"""``wlu ablate``: measure what each part of the method is worth."""
+"""``wlu ablate``: measure how much each part of the method contributes."""
 
 from .command import ablate
 

@@ -44,10 +44,19 @@ def ablate(
     rivals: bool = True,
     engine: str = "auto",
 ) -> dict[str, Any]:
-    """Write ``results.json``, ``results.md`` and ``report.html`` into ``out``; return the first.
+    """Compare the methods on ``test_dataloader``, and write the results and a report.
 
-    All rows are measured on ``test_dataloader``. With a ``checkpoint``, nothing is trained.
-    Only a run that repeats or extends the earlier one replaces its report unasked.
+    Args:
+        cfg: A YOLOv3 config to train or, with ``checkpoint``, any detector's config.
+        out: The folder for ``results.json``, ``results.md``, ``report.html`` and trained models.
+        checkpoint: If given, nothing is trained, and only post-processing methods are compared.
+        seeds: Every model is trained once with each seed.
+        overwrite: Replace an earlier report. Not needed to repeat or extend the same ablation.
+        rivals: Also train Gaussian YOLOv3 and Softer-NMS.
+        engine: The inference engine, as in ``Predictor``.
+
+    Returns:
+        The content of ``results.json``.
     """
     images = labelled_images(cfg, "test")
     source = dict(
@@ -69,7 +78,7 @@ def ablate(
         references = [BASELINE, TUNED_BASELINE, PAPER]
         shown = next(variant for variant in variants if variant.name == PAPER)
 
-    columns = zip(
+    measurements = zip(
         variants,
         measure.accuracy(variants, references),
         measure.false_positives(variants),
@@ -87,14 +96,14 @@ def ablate(
         fixed_score=FIXED_SCORE,
         rows=[
             dict(
-                name=v.name,
-                test_cfg=v.plan.post.changes_from(PostProcessor()),
-                **v.notes,
-                **a,
-                **f,
-                **c,
+                name=variant.name,
+                test_cfg=variant.plan.post.changes_from(PostProcessor()),
+                **variant.notes,
+                **accuracy,
+                **false_positives,
+                **costs,
             )
-            for v, a, f, c in columns
+            for variant, accuracy, false_positives, costs in measurements
         ],
         shown=shown.name,
         uncertainty=measure.uncertainty(shown),
@@ -150,7 +159,7 @@ def _post_processing_variants(
 
 
 def _interval_quality(variant: Variant) -> dict[str, Any] | None:
-    """Measure a checkpoint's own intervals, or ones that are fitted on the first tuning split."""
+    """Measure the checkpoint's intervals, or intervals fitted on the first seed's tuning split."""
     plan, trial = variant.plan, variant.trials[0]
     if trial.tuning is not None:
         examples = Examples.of(plan.finish(trial.tuning))

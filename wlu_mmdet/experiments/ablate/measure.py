@@ -1,4 +1,4 @@
-"""The numbers of an ablation, as plain data. Accuracies are in points, out of 100."""
+"""The measurements of an ablation, as plain data. AP is in points, from 0 to 100."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ FIXED_SCORE = 0.3
 
 @dataclass
 class Variant:
-    """A row with its trained models, one per seed."""
+    """One row of the ablation: a post-processing plan, and a trained model for each seed."""
 
     name: str
     trials: Sequence[Trial]
@@ -44,7 +44,10 @@ class Variant:
 
 
 def accuracy(variants: Sequence[Variant], references: Sequence[str]) -> list[dict[str, Any]]:
-    """Give each row's AP, and its gain over each reference row on the same images and seeds."""
+    """Return every variant's APs, and its mAP ``gains`` over the variants named in ``references``.
+
+    APs are means over seeds. A gain has a 95% interval from a paired bootstrap over images.
+    """
     weights = resamples(len(variants[0].trials[0].test))
     aps = {  # (seeds, resamples, thresholds)
         variant.name: np.stack(
@@ -73,21 +76,22 @@ def accuracy(variants: Sequence[Variant], references: Sequence[str]) -> list[dic
 
 
 def false_positives(variants: Sequence[Variant]) -> list[dict[str, Any]]:
-    """Count, at each of ``IOUS`` and as means over seeds, at a fixed score and at equal recall.
+    """Return every variant's true and false positives at a fixed score and at equal recall.
 
-    That recall is the first row's at the fixed score, or less if some row never gets there.
+    Counts are means over seeds, one for each of ``IOUS``. The recall is that of the first variant
+    at the fixed score, or lower if another variant cannot reach it.
     """
     by_seed = []
     for seed in range(len(variants[0].trials)):
         rows = [variant.detections(seed).match(IOUS) for variant in variants]
         reachable = np.min([positives_at_score(row, 0)[0] for row in rows], axis=0)
-        wanted = np.minimum(positives_at_score(rows[0], FIXED_SCORE)[0], reachable)
+        target = np.minimum(positives_at_score(rows[0], FIXED_SCORE)[0], reachable)
         by_seed.append(
             [
                 [
                     *positives_at_score(row, FIXED_SCORE),
-                    wanted,
-                    false_positives_to_find(row, wanted),
+                    target,
+                    false_positives_to_find(row, target),
                 ]
                 for row in rows
             ]
@@ -98,7 +102,7 @@ def false_positives(variants: Sequence[Variant]) -> list[dict[str, Any]]:
 
 @torch.no_grad()
 def costs(variants: Sequence[Variant], images: BaseDataset) -> list[dict[str, Any]]:
-    """Count parameters and FLOPs, and time one image from the network's input to detections."""
+    """Return every variant's ``parameters``, ``flops`` and ``ms`` from input to detections."""
     rows, models = [], []
     for variant in variants:
         model: Any = variant.trials[0].model()
@@ -113,7 +117,7 @@ def costs(variants: Sequence[Variant], images: BaseDataset) -> list[dict[str, An
 
 
 def uncertainty(variant: Variant) -> dict[str, Any]:
-    """Relate the first seed's uncertainty to its errors, in ten equally full bins of error."""
+    """Return, by coordinate, the first seed's mean std and mean error in each decile of error."""
     matches = variant.detections().match([0.5])
     correlations, curves = rank_correlations(matches), {}
     for name, (stds, errors) in uncertainty_and_error(matches).items():
@@ -127,7 +131,7 @@ def uncertainty(variant: Variant) -> dict[str, Any]:
 
 
 def delta_sweep(variant: Variant) -> list[dict[str, float]]:
-    """Give mAP, AP75 and APm at each delta, as means over seeds."""
+    """Return mAP, AP75 and APm for each of ``DELTAS``, as means over seeds."""
 
     def scores(detections: LabelledBoxes) -> list[float]:
         ap, medium = (average_precision(detections.match(area=area)) for area in ("all", "medium"))

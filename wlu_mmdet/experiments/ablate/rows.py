@@ -14,10 +14,12 @@ BASELINE, TUNED_BASELINE, PAPER = "YOLOv3", "YOLOv3, tuned weight", "YOLO-wLU"
 
 @dataclass
 class Row:
+    """One method in the ablation. The shipped config ``config_name`` defines it."""
+
     name: str
     config_name: str
     tuned: bool = True  # whether the weight of its box loss is chosen on the tuning split
-    rival: bool = False  # an earlier method, with a loss of its own
+    rival: bool = False  # an earlier published method with a different loss
 
     @cached_property
     def _model(self) -> ConfigDict:
@@ -25,18 +27,18 @@ class Row:
 
     @property
     def head(self) -> dict[str, Any]:
-        """The keys of ``bbox_head`` that make the method."""
+        """The settings of ``bbox_head`` that define the method."""
         keys = ("type", "loss_xy", "loss_wh", "weigh_by_size", "scale_gradient")
         return {key: value for key, value in self._model.bbox_head.to_dict().items() if key in keys}
 
-    def post(self, own: PostProcessor) -> PostProcessor:
-        """Return the method's rescoring and suppression, with the thresholds of ``own``."""
+    def post(self, base: PostProcessor) -> PostProcessor:
+        """Return the method's rescoring and suppression, with the thresholds of ``base``."""
         method = self._model.test_cfg.to_dict()
         nms = {
             **method["nms"],
-            "iou_threshold": (own.nms or dict(iou_threshold=0.7)).get("iou_threshold", 0.45),
+            "iou_threshold": (base.nms or dict(iou_threshold=0.7)).get("iou_threshold", 0.45),
         }
-        return own.replace(rescore=method.get("rescore"), nms=nms, correct_edges=False)
+        return base.replace(rescore=method.get("rescore"), nms=nms, correct_edges=False)
 
 
 TRAINED_ROWS = (
@@ -53,7 +55,7 @@ TRAINED_ROWS = (
     Row(PAPER, "yolo_wlu_d53_416", tuned=False),
 )
 
-# For a given checkpoint. Rows that need uncertainty which it does not predict are left out.
+# The rows for a given checkpoint. A row is left out if it needs an output that the model lacks.
 POST_PROCESSING_ROWS = (
     Row("NMS", "yolov3_d53_416"),
     Row("Soft-NMS", "yolov3_d53_416_soft_nms"),

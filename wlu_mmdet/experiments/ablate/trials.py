@@ -1,4 +1,4 @@
-"""Train each distinct model of an ablation once, and keep what it gave."""
+"""Train each distinct model of an ablation once, and cache its outputs."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ from ...postprocess.pipeline import PostProcessor
 
 TUNING_SHARE = 0.15
 _WEIGHT_STEP, _MAX_STEPS = 4, 3
-_DECISIVE = (
+_CACHE_KEYS = (
     *("model", "train_dataloader", "test_dataloader", "train_cfg", "optim_wrapper"),
     *("param_scheduler", "auto_scale_lr", "custom_hooks", "randomness", "load_from", "total_batch"),
 )
@@ -39,16 +39,16 @@ class Trial:
 
     cfg: Config
     checkpoint: Path
-    tuning: LabelledBoxes | None  # candidates, as are the next
+    tuning: LabelledBoxes | None  # both hold the candidates before NMS
     test: LabelledBoxes
 
     def model(self) -> WLUDetector:
-        """Load the trained model."""
+        """Load and return the trained model."""
         return load(self.checkpoint, self.cfg)
 
 
 class Trials:
-    """The models of one config, in folders named after all that their training depends on."""
+    """Trains the models of one config. A model's folder name has a hash of its settings."""
 
     def __init__(self, cfg: Config, folder: Path, engine: str = "auto") -> None:
         self.cfg, self.folder, self.engine = copy_config(cfg), folder, engine
@@ -59,7 +59,7 @@ class Trials:
         rows, cut = np.random.default_rng(0).permutation(count), max(round(TUNING_SHARE * count), 1)
         self.tuning_rows, fit_rows = sorted(rows[:cut].tolist()), sorted(rows[cut:].tolist())
 
-        # `indices` counts in the whole file, so our rows go through the config's own selection.
+        # `indices` counts in the whole file, so map our rows through the config's `indices`.
         dataset = innermost(self.cfg.train_dataloader)
         chosen = dataset.get("indices")
         if isinstance(chosen, int):
@@ -75,7 +75,7 @@ class Trials:
         self.cfg.pop("work_dir", None)
 
     def get(self, head: Mapping[str, Any], weight: float, seed: int) -> Trial:
-        """Return the model with these keys of ``bbox_head``, and train it unless that is done."""
+        """Return the trial for these ``bbox_head`` settings and loss weight. Train it if needed."""
         cfg = copy_config(self.cfg)
         for option in ("weigh_by_size", "scale_gradient"):
             cfg.model.bbox_head.pop(option, None)
@@ -106,7 +106,7 @@ class Trials:
         return Trial(cfg, checkpoint, tuning, test)
 
     def tune_weight(self, head: Mapping[str, Any]) -> dict[float, float]:
-        """Climb from the loss's own weight, and return the tuning split's mAP at each one tried."""
+        """Hill-climb from the default loss weight. Return the tuning mAP of each weight tried."""
         tried: dict[float, float] = {}
         post = PostProcessor.parse(self.cfg.model.test_cfg)
 
@@ -118,7 +118,7 @@ class Trials:
             return tried[weight]
 
         weight = head["loss_wh"]["loss_weight"]
-        for factor in (_WEIGHT_STEP, 1 / _WEIGHT_STEP):  # after a climb, the way back is known
+        for factor in (_WEIGHT_STEP, 1 / _WEIGHT_STEP):  # try larger weights, then smaller ones
             for _ in range(_MAX_STEPS):
                 if score(weight) >= score(weight * factor):
                     break
@@ -126,7 +126,7 @@ class Trials:
         return dict(sorted(tried.items()))
 
     def _digest(self, cfg: Config) -> str:
-        settings = {key: value for key, value in cfg.to_dict().items() if key in _DECISIVE}
+        settings = {key: value for key, value in cfg.to_dict().items() if key in _CACHE_KEYS}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         for file in (self.train_images.ann_file, self.test_images.ann_file, cfg.get("load_from")):
             if file and Path(file).is_file():
@@ -143,5 +143,5 @@ def _train(cfg: Config, checkpoint: Path, title: str) -> None:
     model = train(cfg, title).model
     with replacing(checkpoint) as scratch:
         torch.save(dict(state_dict=model.state_dict()), scratch)
-    for large in [work_dir / "last_checkpoint", *work_dir.glob("*.pth")]:
-        large.unlink(missing_ok=True)
+    for file in [work_dir / "last_checkpoint", *work_dir.glob("*.pth")]:
+        file.unlink(missing_ok=True)

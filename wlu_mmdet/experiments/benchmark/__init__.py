@@ -1,4 +1,4 @@
-"""``wlu benchmark``: our time and memory beside stock MMDetection's."""
+"""``wlu benchmark``: compare time and memory with stock MMDetection."""
 
 from .command import benchmark
 

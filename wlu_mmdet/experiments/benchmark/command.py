@@ -22,34 +22,43 @@ _IMAGES = 8
 def benchmark(
     cfg: Config, checkpoint: str | Path, device: str | None, parts: Collection[str]
 ) -> dict[str, Any]:
-    """Return ``comparisons`` and ``growth`` as lists of rows, on the model's first test images.
+    """Time a model on its first test images. Post-processing and ONNX need a head with a decoder.
 
-    Post-processing and ONNX are timed only for a head that has a decoder.
+    Args:
+        cfg: The model's config.
+        checkpoint: The model's weights.
+        device: The device to time. By default, the best one.
+        parts: Any of "training", "postprocessing", "model", "onnx" and "growth".
+
+    Returns:
+        ``comparisons`` and ``growth`` as lists of rows from ``Comparison.run``, with the
+        ``hardware``, the number of ``classes`` and the ``input_shape``.
     """
-    where = usable_device(device)
-    predictor = Predictor(checkpoint, cfg, str(where), engine="torch")
+    target = usable_device(device)
+    predictor = Predictor(checkpoint, cfg, str(target), engine="torch")
     data = labelled_images(cfg, "test")
     images = [read_image(data.get_data_info(i % len(data))["img_path"]) for i in range(_IMAGES)]
     model, prepared = predictor.model, list(map(predictor.prepare, images))
 
     def run(**sources: Iterable[Comparison]) -> list[dict]:
         chosen = chain.from_iterable(rows for part, rows in sources.items() if part in parts)
-        return [comparison.run(where) for comparison in tqdm(chosen, "Timing", leave=False)]
+        return [comparison.run(target) for comparison in tqdm(chosen, "Timing", leave=False)]
 
-    decoded = model.head_decoder is not None
+    has_decoder = model.head_decoder is not None
     return dict(
-        hardware=hardware(where),
+        hardware=hardware(target),
         classes=len(predictor.classes),
         input_shape=prepared[0]["img"].shape[:2],
         comparisons=run(
-            training=training.comparisons(where),
-            postprocessing=postprocessing.comparisons(model, prepared) if decoded else (),
-            model=whole_models.against_stock(cfg, checkpoint, where, images),
-            onnx=whole_models.in_onnx_runtime(checkpoint, predictor, images) if decoded else (),
+            training=training.comparisons(target),
+            postprocessing=postprocessing.comparisons(model, prepared) if has_decoder else (),
+            model=whole_models.against_stock(cfg, checkpoint, target, images),
+            onnx=whole_models.in_onnx_runtime(checkpoint, predictor, images) if has_decoder else (),
         ),
         growth=run(
             growth=chain(
-                postprocessing.growth(model, prepared) if decoded else (), training.growth(where)
+                postprocessing.growth(model, prepared) if has_decoder else (),
+                training.growth(target),
             )
         ),
     )

@@ -1,4 +1,4 @@
-"""Time one piece of work in two ways, and measure their memory."""
+"""Compare the time and memory of two implementations of the same work."""
 
 import os
 import tracemalloc
@@ -16,7 +16,7 @@ Job = Callable[[], object]
 
 @dataclass
 class Comparison:
-    """``ours`` against a ``reference``. One call of either does the work ``repeats`` times."""
+    """Two jobs to compare. ``against`` names the reference. A call does ``repeats`` of the work."""
 
     work: str
     ours: Job
@@ -26,6 +26,7 @@ class Comparison:
     repeats: int = 1
 
     def run(self, device: torch.device) -> dict[str, Any]:
+        """Return both jobs' median milliseconds and peak memory, and the ratio of their times."""
         jobs = (self.ours, self.reference)
         ours, reference = (
             1e3 * s / self.repeats for s in median_seconds(jobs, device, self.rounds)
@@ -42,13 +43,13 @@ class Comparison:
 
 
 def peak_bytes(job: Job, device: torch.device) -> int:
-    """The most that a job holds at once in tensors and arrays, beyond what was there before."""
+    """Return the peak memory that a job allocates for tensors and arrays, in bytes."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         job()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         tracemalloc.start()
         job()

@@ -1,4 +1,4 @@
-"""Decoding and suppression, on a trained model's real outputs."""
+"""Benchmark decoding and suppression on the outputs of a trained model."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
@@ -46,23 +46,23 @@ class RealOutputs:
 
     @torch.inference_mode()
     def ours(self) -> list[InstanceData]:
+        """Return every image's detections from this plugin's post-processing."""
         candidates, sizes = self._candidates(self.plan.post)
         detections = self.plan.annotate(self.plan.post(candidates, sizes), sizes)
         return to_instances(detections, len(self.metas))
 
     @torch.inference_mode()
     def stock(self) -> list[InstanceData]:
-        head, options = (
-            self.model.bbox_head,
-            dict(batch_img_metas=self.metas, cfg=self.stock_cfg, rescale=True),
-        )
+        """Return every image's detections from MMDetection's ``predict_by_feat``."""
+        head = self.model.bbox_head
+        options = dict(batch_img_metas=self.metas, cfg=self.stock_cfg, rescale=True)
         if isinstance(head, YOLOV3Head):
             return YOLOV3Head.predict_by_feat(head, self.plain[0], **options)
         return head.predict_by_feat(*self.plain, **options)
 
     @torch.no_grad()
     def best_candidates(self, count: int) -> InstanceData:
-        """Return the best candidates with no threshold, laid out again beside them if too few."""
+        """Return the ``count`` best candidates. If there are too few, add shifted copies."""
         post = PostProcessor(nms_pre=count)
         candidates, sizes = self._candidates(post)
         (best,) = to_instances(post(candidates, sizes), 1)
@@ -73,14 +73,15 @@ class RealOutputs:
 
 
 def comparisons(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]:
+    """Yield comparisons of our post-processing with stock, and of M-NMS with other libraries."""
     batch, singles = RealOutputs(model, prepared), [RealOutputs(model, [each]) for each in prepared]
     steps = "Decode" + " + variance branch" * bool(batch.plan.source.branch)
     steps += " + score" * bool(batch.plan.post.rescore)
     steps += " + M-NMS" + " + intervals" * bool(batch.plan.calibrator)
-    work, against, count = steps, "decode + NMS", len(prepared)
-    yield Comparison(f"{work}, batch {count}", batch.ours, batch.stock, against, 30)
+    against, count = "decode + NMS", len(prepared)
+    yield Comparison(f"{steps}, batch {count}", batch.ours, batch.stock, against, 30)
     yield Comparison(
-        f"{work}, batch 1",
+        f"{steps}, batch 1",
         lambda: [each.ours() for each in singles],
         lambda: [each.stock() for each in singles],
         against,
@@ -106,6 +107,7 @@ def comparisons(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Compar
 
 
 def growth(model: WLUDetector, prepared: Sequence[dict]) -> Iterator[Comparison]:
+    """Yield comparisons of M-NMS with itself, at ten times the candidates or the classes."""
     outputs, mnms = RealOutputs(model, prepared[:1]), MNMS()
     base, more = outputs.best_candidates(1000), outputs.best_candidates(10_000)
     finer = base.clone()

@@ -1,4 +1,4 @@
-"""The head's targets, loss and backward pass, on batches of 8 at 416 px."""
+"""Benchmark the head's targets, loss and backward pass, on batches of 8 at 416 px."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ _BATCH, _SIZE = 8, 416
 
 
 def comparisons(device: torch.device) -> Iterator[Comparison]:
+    """Yield comparisons of our head with ``YOLOV3Head``, at 7 and at 100 boxes per image."""
     for boxes in (7, 100):
         yield Comparison(
             f"Targets + loss + backward, {boxes} boxes an image",
@@ -25,6 +26,7 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
 
 
 def growth(device: torch.device) -> Iterator[Comparison]:
+    """Yield comparisons of our head with itself, at ten times the boxes or the classes."""
     base = _step("yolo_wlu_d53_416", 100, 80, device)
     for work, boxes, classes in (("1,000 boxes an image", 1000, 80), ("800 classes", 100, 800)):
         larger = _step("yolo_wlu_d53_416", boxes, classes, device)
@@ -44,9 +46,8 @@ def _step(config_name: str, boxes: int, classes: int, device: torch.device) -> J
         sizes = _SIZE * 0.75 * 30 ** -torch.rand(boxes, 2, generator=generator)  # 10 to 312 px
         corners = (_SIZE - sizes) * torch.rand(boxes, 2, generator=generator)
         labels = torch.randint(classes, (boxes,), generator=generator)
-        return InstanceData(bboxes=torch.cat([corners, corners + sizes], 1), labels=labels).to(
-            device
-        )
+        bboxes = torch.cat([corners, corners + sizes], 1)
+        return InstanceData(bboxes=bboxes, labels=labels).to(device)
 
     batch = [objects() for _ in range(_BATCH)]
     outputs = [maps(3 * (5 + classes)), *([maps(12)] if hasattr(head, "convs_variance") else [])]

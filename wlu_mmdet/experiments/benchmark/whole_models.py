@@ -1,4 +1,4 @@
-"""From an image to detections, through the public APIs."""
+"""Benchmark whole models, from an image to detections, through the public APIs."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ from .comparison import Comparison
 
 
 def stock_detector(cfg: Config, checkpoint: str | Path, device: torch.device) -> Any:
-    """Return the same network as MMDetection would have it, with none of the plugin's parts."""
+    """Return the checkpoint's network as a stock MMDetection model, without this plugin's parts."""
     ours = load(checkpoint, cfg, "cpu")
     cfg = baseline_config(ours)
     model, post = cfg.model, PostProcessor.parse(cfg.model.test_cfg)
@@ -52,27 +52,28 @@ def stock_detector(cfg: Config, checkpoint: str | Path, device: torch.device) ->
 def against_stock(
     cfg: Config, checkpoint: str | Path, device: torch.device, images: Sequence[np.ndarray]
 ) -> Iterator[Comparison]:
+    """Yield a comparison of ``Predictor`` with stock ``inference_detector`` for each engine."""
     stock = stock_detector(cfg, checkpoint, device)
     for engine in ("auto", "torch", "bfloat16"):
         predictor = Predictor(checkpoint, cfg, str(device), engine=engine)
         yield Comparison(
             f"Predictor, image to detections, engine {predictor.engine}",
-            partial(_each, predictor, images),
-            partial(_each, partial(inference_detector, stock), images),
+            partial(_detect_one_by_one, predictor, images),
+            partial(_detect_one_by_one, partial(inference_detector, stock), images),
             "inference_detector, stock",
             rounds=3,
             repeats=len(images),
         )
 
 
-def _each(detector: Callable, images: Sequence[np.ndarray]) -> list:
+def _detect_one_by_one(detector: Callable, images: Sequence[np.ndarray]) -> list:
     return [detector(image) for image in images]
 
 
 def in_onnx_runtime(
     checkpoint: str | Path, predictor: Predictor, images: Sequence[np.ndarray]
 ) -> Iterator[Comparison]:
-    """The exported model, which here runs on the CPU."""
+    """Yield a comparison of the exported model with PyTorch, if on a CPU with ONNX installed."""
     on_cpu = predictor.model.data_preprocessor.device.type == "cpu"
     if on_cpu and has_onnx():
         with tempfile.TemporaryDirectory() as folder:
