@@ -41,7 +41,7 @@ def _groups(rows: BoxTable, classes: Sequence[str], image_groups: Sequence[str] 
     return {(kind, name): mask for kind, masks in kinds.items() for name, mask in masks.items()}
 
 
-def _bootstrap_mean(values: np.ndarray, images: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+def _bootstrap(values: np.ndarray, images: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
     """Return the mean over boxes, with a 95% interval and standard error from resampled images."""
     sums, counts = (np.bincount(images, summand, weights.shape[1]) for summand in (values, None))
     totals = weights @ counts
@@ -93,9 +93,7 @@ def coverage_by_group(
     for name, column in zip(MEASURES, inside.T, strict=False):
         parts["edge", name] = (column, groups["all", "all"])
     rows = [
-        dict(
-            kind=kind, name=name, **_bootstrap_mean(values[mask], detections.images[mask], weights)
-        )
+        dict(kind=kind, name=name, **_bootstrap(values[mask], detections.images[mask], weights))
         for (kind, name), (values, mask) in parts.items()
         if mask.any()
     ]
@@ -124,7 +122,7 @@ def probabilities_by_group(
     stated, rows, min_errors = detections.probabilities, [], []
     for (kind, name), mask in _groups(detections, classes, image_groups).items():
         if mask.any():
-            gap = _bootstrap_mean(is_true[mask] - stated[mask], detections.images[mask], weights)
+            gap = _bootstrap(is_true[mask] - stated[mask], detections.images[mask], weights)
             rows.append(dict(kind=kind, name=name, stated=float(stated[mask].mean()), **gap))
             min_errors.append(np.sqrt((stated * (1 - stated))[mask].sum()) / mask.sum())
     _flag(rows, [abs(row["value"]) for row in rows], min_errors, _PROBABILITY_SLACK)

@@ -27,7 +27,7 @@ class Table:
 def _escape(cell: str) -> str:
     r"""Put a cell on one line, and escape what Markdown would read as a border or as HTML.
 
-    >>> print(_as_text("a|b\n<i>"))
+    >>> print(_escape("a|b\n<i>"))
     a\|b \<i>
     """
     return re.sub(r"([\\|<])", r"\\\1", " ".join(cell.splitlines()))

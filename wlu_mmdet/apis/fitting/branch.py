@@ -131,10 +131,8 @@ def fit_branch(examples: BranchExamples, num_classes: int) -> VarianceBranch:
             f"{_MIN_EXAMPLES} are needed. Do the classes and images fit this model?"
         )
     held_out = rows["images"].unique(return_inverse=True)[1] % 10 == 9
-    training, validation = (
-        where(~held_out),
-        _take(rows, where(held_out if held_out.any() else ~held_out)),
-    )
+    training = where(~held_out)
+    validation = _take(rows, where(held_out) if held_out.any() else training)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         learner = _Learner(VarianceBranch(examples.channels, num_classes), rows)
@@ -143,9 +141,8 @@ def fit_branch(examples: BranchExamples, num_classes: int) -> VarianceBranch:
         best_loss, best = torch.inf, learner
         for step in trange(1, _STEPS + 1, desc="Learning uncertainty", leave=False, mininterval=1):
             optimizer.zero_grad()
-            learner.train()(
-                _take(rows, training[torch.randint(len(training), (_BATCH,))])
-            ).backward()
+            batch = _take(rows, training[torch.randint(len(training), (_BATCH,))])
+            learner.train()(batch).backward()
             optimizer.step()
             schedule.step()
             if step % 50 == 0 and (loss := learner.eval()(validation).item()) < best_loss:
@@ -173,9 +170,8 @@ class _Learner(nn.Module):
         ):
             in_level = where(rows["levels"] == i)
             features = (rows["features"][in_level, : level.in_features] - centre) / spread
-            projected = projected.index_copy(
-                0, in_level, level(dropout(features, _DROPOUT, self.training))
-            )
+            features = dropout(features, _DROPOUT, self.training)
+            projected = projected.index_copy(0, in_level, level(features))
         shifts, scales = self.branch.distribution(
             projected, (rows["geometry"] - mean) / std, rows["labels"]
         )

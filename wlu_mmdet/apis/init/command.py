@@ -91,7 +91,7 @@ def init(
     if not relative_sizes(training):
         raise LabelError(splits["train"].labels.source, "", "it has no boxes to train on.")
     recipe = choose_recipe(training, device_type != "cpu", start.parameters if start else None)
-    limits = _detection_limits(splits, chosen, notes)
+    limits = _test_limits(splits, chosen, notes)
     duration = f"There is no {device_type} device here, so the training time was not measured."
     if local_device:
         with tempfile.TemporaryDirectory() as folder:
@@ -112,9 +112,7 @@ def init(
     return f"{report}\n{duration}"
 
 
-def _detection_limits(
-    splits: dict[str, Part], classes: Classes, notes: list[str]
-) -> dict[str, int]:
+def _test_limits(splits: dict[str, Part], classes: Classes, notes: list[str]) -> dict[str, int]:
     """Return the ``test_cfg`` limits that crowded images need, with room for false positives."""
     images = (image for split in splits.values() for image in classes.only_learnt(split.images))
     most = max(sum(not box.crowd for box in image.boxes) for image in images)

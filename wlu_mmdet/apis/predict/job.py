@@ -164,10 +164,7 @@ def _batches(frames: Iterable[_Frame], size: int) -> Iterator[list[_Frame]]:
     try:
         for frame in frames:
             batch.append(frame)
-            if (
-                len(batch) == size
-                or sum(queued.pixels.size for queued in batch) > 3 * _BATCH_PIXELS
-            ):
+            if len(batch) == size or sum(item.pixels.size for item in batch) > 3 * _BATCH_PIXELS:
                 yield batch
                 batch = []
     except _FILE_ERRORS:
