@@ -204,13 +204,11 @@ def match_classes(
     counts = {n: count for n, count in labels.class_counts().items() if name_key(n) not in excluded}
     places = {}
     for name in labels.category_ids:
-        matching = (
-            [name] if name in classes else [c for c in classes if name_key(c) == name_key(name)]
-        )
-        if len(matching) > 1:
-            raise LabelError(labels.source, f"class {name!r}", f"it could be any of {matching}.")
-        if matching:
-            places[name] = classes.index(matching[0])
+        found = [name] if name in classes else [c for c in classes if name_key(c) == name_key(name)]
+        if len(found) > 1:
+            raise LabelError(labels.source, f"class {name!r}", f"it could be any of {found}.")
+        if found:
+            places[name] = classes.index(found[0])
 
     unmatched = [name for place, name in enumerate(classes) if place not in places.values()]
     for name in sorted(counts.keys() - places.keys()):

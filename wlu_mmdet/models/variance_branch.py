@@ -68,9 +68,8 @@ class VarianceBranch(nn.Module):
         cell_features = cells.flatten(0, 1).index_select(
             0, candidates.images * cells.size(1) + candidates.require("cells")
         )
-        shifts, scales = self.distribution(
-            cell_features, geometry(candidates, extents), candidates.labels
-        )
+        box_features = geometry(candidates, extents)
+        shifts, scales = self.distribution(cell_features, box_features, candidates.labels)
         sizes = edge_sizes(candidates.bboxes)
         return candidates.replace(
             shifts=shifts * sizes,
@@ -105,7 +104,6 @@ def geometry(candidates: BoxTable, extents: Tensor) -> Tensor:
     sizes = edge_sizes(boxes).clamp(1, 1e4)
     margins = (border_margins(boxes, extents.index_select(0, candidates.images)) / sizes * 4).tanh()
     offsets = ((boxes - per_edge(candidates.require("origins"))) / sizes).clamp(-2, 2)
-    size_and_score = torch.cat(
-        [sizes[:, :2], candidates.scores.clamp(min=1e-4).unsqueeze(1)], dim=1
-    )
+    scores = candidates.scores.clamp(min=1e-4).unsqueeze(1)
+    size_and_score = torch.cat([sizes[:, :2], scores], dim=1)
     return torch.cat([margins, offsets, size_and_score.log()], dim=1)

@@ -1,5 +1,6 @@
 """Assign label files to images, and images to splits."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -156,15 +157,13 @@ def _usable(
     layout: Layout, split: str, images: Iterable[Path], in_other_format: set[Path]
 ) -> list[Path]:
     """Return a split's labelled images and, for YOLO, the background images without a file."""
-    resolved: dict[Path, Path] = {}
+    resolve = functools.cache(Path.resolve)
     kept: dict[tuple[Path, str], Path] = {}
     for image in images:
         if image not in layout.pairs and (layout.suffix == ".xml" or image in in_other_format):
             layout.reasons[image] = f"images without a {_FORMATS[layout.suffix]} file"
             continue
-        folder = resolved.get(image.parent) or resolved.setdefault(
-            image.parent, image.parent.resolve()
-        )
+        folder = resolve(image.parent)
         if kept.setdefault((folder, image.name), image) != image:
             layout.reasons[image] = "duplicate images, found again through a link to their folder"
     if not any(image in layout.pairs for image in kept.values()):

@@ -81,12 +81,8 @@ def read_lists(
     listed_folders |= {path for _, path in lists if path not in lines}
     for folder in sorted(listed_folders):
         listing.add(folder)
-    image_folders = {*listed_folders, listing.folder} if listing.folder else None
-    images = [
-        i
-        for i in listing.images()
-        if not image_folders or any(p in image_folders for p in i.parents)
-    ]
+    folders = {*listed_folders, listing.folder} if listing.folder else None
+    images = [i for i in listing.images() if not folders or any(p in folders for p in i.parents)]
     index = Index(images, listing.root)
 
     splits: dict[str, list[Path]] = defaultdict(list)

@@ -123,11 +123,10 @@ def read_split(layout: Layout, split: str, voc_origin: int) -> Labels:
 def _image_folder(images: Sequence[Path], preferred: Path) -> Path:
     """Return ``preferred`` if it holds all images, perhaps by a link; else their common folder."""
     common = Path(os.path.commonpath(list({image.parent for image in images})))
-    if preferred in (common, *common.parents):
+    candidates = (common, *common.parents)
+    if preferred in candidates:
         return preferred
-    return next(
-        (p for p in (common, *common.parents) if p.resolve() == preferred.resolve()), common
-    )
+    return next((p for p in candidates if p.resolve() == preferred.resolve()), common)
 
 
 def _read_yolo(labels: Labels, files: Sequence[Path | None], layout: Layout) -> None:

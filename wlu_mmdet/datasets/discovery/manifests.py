@@ -46,10 +46,8 @@ class Manifest:
         """
         parts = written_path(entry).parts or (".",)
         last = max((i for i, part in enumerate(parts) if is_split(part)), default=len(parts) - 1)
-        suffixes = [Path(*parts[start:]) for start in range(last + 1)]
-        paths = dict.fromkeys(
-            absolute(base / suffix) for suffix in suffixes for base in self._bases
-        )
+        tails = [Path(*parts[start:]) for start in range(last + 1)]
+        paths = dict.fromkeys(absolute(base / tail) for tail in tails for base in self._bases)
         return list(filter(os.path.exists, paths))
 
     def names(self) -> dict[int, str] | None:
@@ -128,9 +126,7 @@ def choose_manifest(files: Iterable[Path], notes: list[str]) -> Path | None:
         return None
     chosen = usable[0]
     if any((m.settings, m.file.parent) != (chosen.settings, chosen.file.parent) for m in usable):
-        cause = (
-            f"{some(m.file for m in usable)} each describe a dataset. Give the path of one of them."
-        )
+        cause = f"{some(m.file for m in usable)} each describe a dataset. Give the path of one."
         raise LabelError(os.path.commonpath([m.file for m in usable]), "", cause)
     if others := [manifest.file for manifest in found if manifest is not chosen]:
         notes.append(f"{chosen.file} is read, and not {some(others)}. Give one to read it instead.")
@@ -166,13 +162,11 @@ class ClassNames:
     def _nearest(self, folder: Path) -> dict[int, str]:
         count = self._manifest and self._manifest.count()
         inside = [parent for parent in (folder, *folder.parents) if is_below(parent, self._root)]
-        file_groups = [[f for f in self._files if f.parent == place] for place in inside]
-        file_groups.append([file for file in self._files if is_below(file, self._root)])
+        groups = [[f for f in self._files if f.parent == place] for place in inside]
+        groups.append([file for file in self._files if is_below(file, self._root)])
         if not count:
-            file_groups += [
-                [f for f in self._files if f.parent == p] for p in self._root.parents[:2]
-            ]
-        for files in file_groups:
+            groups += [[f for f in self._files if f.parent == p] for p in self._root.parents[:2]]
+        for files in groups:
             manifests = _manifests(files)
             self.poses |= not self._manifest and any("kpt_shape" in m.settings for m in manifests)
             count = count or next(filter(None, map(Manifest.count, manifests)), None)

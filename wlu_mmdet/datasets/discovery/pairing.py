@@ -101,10 +101,8 @@ def place_images(labels: Labels, folder: Path | None, listing: Listing | None = 
             if (other := names_by_path.setdefault(path, written)) != written:
                 raise LabelError(source, image.name, f"both it and {other} lead to {path}.")
             found.append((image, path))
-            matches_in_full = (
-                path.parts[-len(written.parts) :] == written.parts and not written.root
-            )
-            bases.add(path.parents[len(written.parts) - 1] if matches_in_full else path.parent)
+            full_match = path.parts[-len(written.parts) :] == written.parts and not written.root
+            bases.add(path.parents[len(written.parts) - 1] if full_match else path.parent)
     if not found:
         return
     labels.folder = folder or Path(os.path.commonpath(list(bases)))

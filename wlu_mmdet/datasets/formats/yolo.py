@@ -80,9 +80,8 @@ def box_of(row: Row, pose: bool) -> Box:
         cause = f"it has {len(values) + 1} numbers, not a class and a box or polygon."
         raise LabelError(file, record, cause)
     if not all(-0.5 <= value <= 1.5 for value in values):
-        raise LabelError(
-            file, record, "its numbers must be normalised by the image's size, to 0..1."
-        )
+        cause = "its numbers must be normalised by the image's size, to 0..1."
+        raise LabelError(file, record, cause)
     if len(values) == 4:
         values = [values[0] - values[2] / 2, values[1] - values[3] / 2, *values[2:]]
     else:

@@ -37,21 +37,18 @@ def find_overlaps(priors: Priors, boxes: Tensor, min_ious: Tensor) -> Overlaps:
     areas = sizes.prod(dim=2) + shapes.sizes.prod(dim=1)  # (B * G, S)
     min_shared = 0.999 * areas * min_ious / (1 + min_ious)  # area, with a margin for rounding
     max_shared = sizes.minimum(shapes.sizes)  # width and height of the largest intersection
-    radius = (sizes + shapes.sizes) / 2 - min_shared[..., None] / max_shared.flip(2).clamp(
-        min=1e-30
-    )
+    min_sides = min_shared[..., None] / max_shared.flip(2).clamp(min=1e-30)
+    radius = (sizes + shapes.sizes) / 2 - min_sides
     lows = ((centres - radius - shapes.origins) / shapes.strides).ceil().relu()
     highs = ((centres + radius - shapes.origins) / shapes.strides).floor().minimum(shapes.grids - 1)
-    spans = torch.where(
-        (max_shared.prod(dim=2) > min_shared)[..., None], (highs - lows + 1).relu(), 0
-    )
+    possible = max_shared.prod(dim=2) > min_shared
+    spans = torch.where(possible[..., None], (highs - lows + 1).relu(), 0)
     lows, spans = lows.minimum(shapes.grids).flatten(0, 1).long(), spans.flatten(0, 1).long()
 
     counts = spans.prod(dim=1)
     windows = torch.repeat_interleave(counts)  # (pairs,)
-    positions = (
-        torch.arange(len(windows), device=boxes.device) - (counts.cumsum(0) - counts)[windows]
-    )
+    starts = counts.cumsum(0) - counts
+    positions = torch.arange(len(windows), device=boxes.device) - starts[windows]
     objects, shape_ids = windows // len(shapes.sizes), windows % len(shapes.sizes)
     widths = spans[windows, 0]
     cells = lows[windows] + torch.stack([positions % widths, positions // widths], dim=1)

@@ -63,13 +63,6 @@ def _shapes(
         for count, stride, (height, width), start in levels
         for shape in range(count)
     ]
-    strides, grid_sizes, steps, firsts = torch.tensor(rows, device=boxes.device).split(2, dim=1)
-    first_anchors = boxes[firsts[:, 0]]
-    return Shapes(
-        box_sizes(first_anchors),
-        box_centres(first_anchors),
-        strides,
-        grid_sizes,
-        firsts[:, 0],
-        steps,
-    )
+    strides, extents, steps, firsts = torch.tensor(rows, device=boxes.device).split(2, dim=1)
+    anchors = boxes[firsts[:, 0]]
+    return Shapes(box_sizes(anchors), box_centres(anchors), strides, extents, firsts[:, 0], steps)

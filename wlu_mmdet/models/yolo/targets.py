@@ -62,9 +62,8 @@ def assign_targets(
     priors = priors_for(head, pred_maps)
     input_size = priors.table[-1, :2] + priors.table[-1, 4]  # the input's w, h
     labels = _padded([objects.labels for objects in batch_objects])
-    boxes = _centred_inside(
-        _padded([objects.bboxes.float() for objects in batch_objects]), input_size
-    )
+    boxes = _padded([objects.bboxes.float() for objects in batch_objects])
+    boxes = _centred_inside(boxes, input_size)
     regions = _padded([part.bboxes.float() if part else boxes[0, :0] for part in batch_ignored])
 
     responsible = _responsible_anchors(head, pred_maps, priors, boxes)
@@ -149,9 +148,8 @@ def _match(assigner: GridAssigner, pairs: Overlaps, max_ious: Tensor, num_object
     """
     objects, anchors, ious = pairs
     nearest = (ious == max_ious[anchors]) & (ious > assigner.pos_iou_thr)
-    matches = -_largest(
-        torch.where(nearest, -objects, -num_objects), anchors, len(max_ious), -num_objects
-    )
+    negated = torch.where(nearest, -objects, -num_objects)  # so that the first box wins a tie
+    matches = -_largest(negated, anchors, len(max_ious), -num_objects)
 
     # Each box also claims its best anchor. If two boxes claim one anchor, the later box wins.
     claims = ious == _largest(ious, objects, num_objects)[objects]
