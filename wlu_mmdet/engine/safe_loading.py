@@ -39,15 +39,8 @@ from .configs.text import parse_config
 _HAS_SAFE_GLOBALS = torch.__version__ >= "2.6"  # the first that takes (object, name) pairs
 # torch raises a plain RuntimeError both for a device error and for a damaged archive.
 _DEVICE_ERROR = re.compile(r"memory|device|driver|\b(cuda|cudnn|hip|mps)\b", re.IGNORECASE)
-# What a damaged archive or pickle raises depends on its bytes.
-_DAMAGED_FILE_ERRORS = (
-    pickle.UnpicklingError,
-    struct.error,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    ValueError,
-)
+# The exceptions that a damaged archive or pickle can raise.
+_DAMAGE = (pickle.UnpicklingError, struct.error, EOFError, LookupError, RuntimeError, ValueError)
 
 
 def _history_statistic(owner: object, name: str) -> Callable:
@@ -108,10 +101,10 @@ def _restricted() -> Iterator[dict[str, Any]]:
         yield dict(weights_only=False)
     elif _HAS_SAFE_GLOBALS:
         user_globals = _users_globals()
-        extra_globals: list = [
+        added: list = [
             (value, name) for name, value in _ALLOWED.items() if name not in user_globals
         ]
-        with torch.serialization.safe_globals(extra_globals):
+        with torch.serialization.safe_globals(added):
             yield dict(weights_only=True)
     else:
         yield dict(pickle_module=_ALLOW_LIST_PICKLE)
@@ -127,7 +120,7 @@ def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
             checkpoint = torch.load(file, map_location, **options)
     except IsADirectoryError:
         raise IsADirectoryError(f"{path} is a folder. Name the .pth file in it.") from None
-    except _DAMAGED_FILE_ERRORS as error:
+    except _DAMAGE as error:
         if isinstance(error, RuntimeError) and _DEVICE_ERROR.search(str(error)):
             raise
         raise pickle.UnpicklingError(

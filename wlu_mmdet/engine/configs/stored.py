@@ -39,7 +39,7 @@ def stored_config(checkpoint: dict) -> Config:
         values = parse_config(checkpoint.get("meta", {}).get("cfg", ""), names)
         if "model" not in values:
             raise ValueError("there is none")
-        cfg = Config(_without_unneeded_keys(values))
+        cfg = Config(_pruned(values))
         steps = resizing_steps(cfg)
         unknown = {step.type for step in steps if _unscoped(step.type) not in _RESIZING}
         unknown |= {kind for kind in _types(cfg.model) if not _is_known(kind)}
@@ -69,28 +69,17 @@ def stored_datasets(meta: dict, *keys: str) -> list[dict]:
     except (KeyError, ValueError):
         return []
     found: Any = next(filter(None, map(values.get, keys)), [])
-    datasets = [
-        dataset.to_dict() for dataset in (found if isinstance(found, list) else leaves(found))
-    ]
-    kept = [{k: v for k, v in dataset.items() if k in _DATASET_KEYS} for dataset in datasets]
-    local = [dataset for dataset in kept if "://" not in str(dataset)]
-    return [
-        dataset for dataset in local if _unscoped(dataset.get("type", "WLUDataset")) in _DATASETS
-    ]
+    datasets = [item.to_dict() for item in (found if isinstance(found, list) else leaves(found))]
+    kept = [{k: v for k, v in item.items() if k in _DATASET_KEYS} for item in datasets]
+    local = [item for item in kept if "://" not in str(item)]
+    return [item for item in local if _unscoped(item.get("type", "WLUDataset")) in _DATASETS]
 
 
-def _without_unneeded_keys(value: Any) -> Any:
+def _pruned(value: Any) -> Any:
+    """Return nested config data without the keys in ``_NOT_NEEDED``."""
     if isinstance(value, dict):
-        return {
-            key: _without_unneeded_keys(item)
-            for key, item in value.items()
-            if key not in _NOT_NEEDED
-        }
-    return (
-        type(value)(map(_without_unneeded_keys, value))
-        if isinstance(value, list | tuple)
-        else value
-    )
+        return {key: _pruned(item) for key, item in value.items() if key not in _NOT_NEEDED}
+    return type(value)(map(_pruned, value)) if isinstance(value, list | tuple) else value
 
 
 def _types(value: Any) -> Iterator[Any]:
@@ -109,6 +98,5 @@ def _unscoped(kind: Any) -> str:
 
 def _is_known(kind: Any) -> bool:
     registered = (MODELS.parent, MODELS, TASK_UTILS)
-    return _unscoped(kind) in _OPS or any(
-        _unscoped(kind) in registry.module_dict for registry in registered
-    )
+    name = _unscoped(kind)
+    return name in _OPS or any(name in registry.module_dict for registry in registered)
