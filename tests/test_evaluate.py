@@ -63,7 +63,7 @@ def test_a_drifted_group_is_flagged_and_the_printed_command_mends_it(
 
     main(shlex.split(results["mend"])[1:])
     again = evaluate(tmp_path / "out" / "calibrated" / "model.pth", labels, tmp_path, out="again")
-    assert again["intervals"]["groups"][0]["value"] == pytest.approx(0.9, abs=0.025)
+    assert 0.89 < again["intervals"]["groups"][0]["value"] < 0.94  # on its own images, it errs high
     assert (results["calibrated_on"], again["calibrated_on"]) == (0, 200)
     assert "calibration set has 200 of these images" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="--overwrite"):

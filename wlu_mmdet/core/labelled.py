@@ -81,8 +81,9 @@ def box_format_problem(boxes: np.ndarray, scores: np.ndarray) -> str | None:
     if ((scores < 0) | (scores > 1)).any():
         found = f"{scores.min():g} to {scores.max():g}"
         return f"Scores must be in 0..1, but run from {found}. Are they percentages or logits?"
-    if (box_sizes(boxes) < 0).any():
-        return "Some boxes have a negative width or height. Are they in another box format?"
+    # Clipping turns a few boxes inside out, so those alone are no sign of a mistake.
+    if (box_sizes(boxes) < 0).any(axis=1).sum() > len(boxes) / 3:
+        return "Many boxes have a negative width or height. Are they in another box format?"
     if (boxes[:, 2:] <= 2).all(axis=1).sum() > len(boxes) / 2:
         return "The boxes are normalised to 0..1, but must be in pixels."
     return None

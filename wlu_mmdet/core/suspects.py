@@ -1,8 +1,9 @@
 """Find labels that are probably wrong.
 
 What a fault looks like depends on the detector and the data: a weak detector disagrees with many
-good labels. So we spoil copies of the labels at hand, learn to tell those from the originals by
-how they relate to the detections, and list the originals that look most like the copies.
+good labels. So copies of the labels are corrupted on purpose, and a classifier learns to tell the
+copies from the originals by their relation to the detections. The originals that look most like
+the copies are the suspects.
 """
 
 from collections.abc import Iterator
@@ -18,14 +19,17 @@ from .calibration.ensemble import FOLDS, fit_ensemble
 from .table import BoxTable
 
 KINDS = ("misplaced_edge", "wrong_class", "box_on_nothing", "missing_object")
-_FAULT_RATE = 0.01  # of each kind, for each label, before we have seen it
-_MIN_CHANCE, _MAX_DETECTIONS = 0.02, 300  # of those that are compared with an image's labels
+_FAULT_RATE = 0.01  # the prior probability that a label has a given kind of fault
+_MIN_SCORE = 5 * _FAULT_RATE  # below this, a label is no more suspect than one at random
+_MIN_CHANCE, _MAX_DETECTIONS = 0.02, 300  # limit the detections that are compared with the labels
 _MIN_LABELS, _PRIOR = 30, 3.0
 
 Rows = dict[str, np.ndarray]  # training examples: `features`, `kinds`, and what a suspect needs
 
 
 class Suspect(NamedTuple):
+    """A label that is probably wrong or missing, and the suggested correction."""
+
     image: int
     kind: str
     score: float  # the chance of a fault, if one label in a hundred has one of this kind
@@ -36,22 +40,23 @@ class Suspect(NamedTuple):
 
 
 def find_suspects(detections: BoxTable, objects: BoxTable, limits: np.ndarray) -> list[Suspect]:
-    """Return those that are likelier to be faults than a label at random, the likeliest first.
+    """Return the suspect labels, the most probable fault first.
 
     Args:
+        detections: A table of NumPy arrays.
+        objects: The labels.
         limits: (images, 4) each image's width, height, width and height.
     """
     if (~objects.crowd).sum() < _MIN_LABELS:
         return []
     rng, of_labels, of_detections = np.random.default_rng(0), [], []
-    classes = objects.labels[~objects.crowd]
-    for image, (seen, labelled) in enumerate(_by_image(detections, objects, len(limits))):
-        of_labels.append(_label_rows(image, seen, labelled, limits[image], classes, rng))
-        of_detections.append(_detection_rows(image, seen, labelled))
+    labels = objects.labels[~objects.crowd]
+    classes = (labels, np.unique(labels))  # to draw a wrong class by its frequency, or evenly
+    for image, (found, labelled) in enumerate(_by_image(detections, objects, len(limits))):
+        of_labels.append(_label_rows(image, found, labelled, limits[image], classes, rng))
+        of_detections.append(_detection_rows(image, found, labelled))
     suspects = [*_label_faults(_joined(of_labels)), *_missing_objects(_joined(of_detections))]
-    return sorted(
-        (each for each in suspects if each.score > 5 * _FAULT_RATE), key=lambda s: -s.score
-    )
+    return sorted(suspects, key=lambda suspect: -suspect.score)
 
 
 def _by_image(
@@ -101,17 +106,14 @@ def _logit(chances: np.ndarray) -> np.ndarray:
     return np.log((chances + 0.01) / (1.01 - chances))
 
 
-def _spoilt(
-    labelled: BoxTable, limit: np.ndarray, classes: np.ndarray, rng: np.random.Generator
+def _corrupted(
+    labelled: BoxTable, limit: np.ndarray, classes: tuple, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the boxes and classes as they are, and then with each of the first three faults."""
     boxes, labels, count = labelled.bboxes, labelled.labels, len(labelled.labels)
     moves = rng.uniform(0.15, 0.5, (count, 1)) * rng.choice([-1, 1], (count, 1))
     moved = boxes + moves * edge_sizes(boxes) * np.eye(4)[rng.integers(4, size=count)]
-    # Half of the wrong names are common ones, and half are any.
-    renamed = np.where(
-        rng.random(count) < 0.5, *(rng.choice(c, count) for c in (classes, np.unique(classes)))
-    )
+    renamed = np.where(rng.random(count) < 0.5, *(rng.choice(pool, count) for pool in classes))
     sizes = edge_sizes(boxes)[:, :2]
     corners = rng.random((count, 2)) * (limit[:2] - sizes).clip(min=0)
     all_boxes = [boxes, moved, boxes, np.hstack([corners, corners + sizes])]
@@ -120,19 +122,19 @@ def _spoilt(
 
 def _label_rows(
     image: int,
-    seen: BoxTable,
+    found: BoxTable,
     labelled: BoxTable,
     limit: np.ndarray,
-    classes: np.ndarray,
+    classes: tuple,
     rng: np.random.Generator,
 ) -> Rows:
     """Describe each label, and its spoilt copies, by the detections that bear on it."""
     labelled = labelled[~labelled.crowd]
-    count, chances = len(labelled.labels), seen.scores
-    boxes, labels = _spoilt(labelled, limit, classes, rng)
+    count, chances = len(labelled.labels), found.scores
+    boxes, labels = _corrupted(labelled, limit, classes, rng)
     kinds, sources = np.repeat(np.arange(4), count), np.tile(np.arange(count), 4)
-    ious, inside = _overlaps(boxes, seen.bboxes)[:2]
-    same, rows = labels[:, None] == seen.labels, np.arange(len(boxes))
+    ious, inside = _overlaps(boxes, found.bboxes)[:2]
+    same, rows = labels[:, None] == found.labels, np.arange(len(boxes))
 
     # How well another label than the copy's original accounts for each detection.
     claims = ious[:count] * same[:count]
@@ -145,18 +147,18 @@ def _label_rows(
     features += [(ious**2 * chances).max(axis=1), (inside * same * chances).max(axis=1)]
     picks = []
     for weights in (same * ious**2, same * ious**8, ~same * ious**4):
-        picks.append(pick := (weights * support + 1e-9 * (seen.labels < 0)).argmax(axis=1))
-        errors = np.abs(boxes - seen.bboxes[pick]) * (seen.labels[pick] >= 0)[:, None]
+        picks.append(pick := (weights * support + 1e-9 * (found.labels < 0)).argmax(axis=1))
+        errors = np.abs(boxes - found.bboxes[pick]) * (found.labels[pick] >= 0)[:, None]
         features += [_logit(chances[pick]), ious[rows, pick], claimed[rows, pick]]
         features += [
-            np.log(np.sort(errors / unit) + 0.03) for unit in (sizes, seen.edge_stds[pick])
+            np.log(np.sort(errors / unit) + 0.03) for unit in (sizes, found.edge_stds[pick])
         ]
 
     own, other = picks[0], picks[2]
-    misses = np.abs(boxes - seen.bboxes[own]) / seen.edge_stds[own]
-    mended = np.where(np.eye(4)[misses.argmax(axis=1)] > 0, seen.bboxes[own], boxes)
+    misses = np.abs(boxes - found.bboxes[own]) / found.edge_stds[own]
+    mended = np.where(np.eye(4)[misses.argmax(axis=1)] > 0, found.bboxes[own], boxes)
     table = dict(features=np.column_stack(features), kinds=kinds, labels=labels, bboxes=boxes)
-    table |= dict(mended=mended, other_labels=seen.labels[other], own_labels=seen.labels[own])
+    table |= dict(mended=mended, other_labels=found.labels[other], own_labels=found.labels[own])
     table["images"] = np.full(len(boxes), image)
     changed = (np.abs(boxes - boxes[sources]) > 0.1 * sizes).any(axis=1) | (
         labels != labels[sources]
@@ -164,23 +166,23 @@ def _label_rows(
     return _select(table, (kinds == 0) | changed)
 
 
-def _detection_rows(image: int, seen: BoxTable, labelled: BoxTable) -> Rows:
+def _detection_rows(image: int, found: BoxTable, labelled: BoxTable) -> Rows:
     """Describe each detection without a label, and each with one as if that were missing."""
-    seen = seen[seen.labels >= 0]
-    ious, inside, holds = _overlaps(seen.bboxes, labelled.bboxes)
-    same, crowd = seen.labels[:, None] == labelled.labels, labelled.crowd
+    found = found[found.labels >= 0]
+    ious, inside, holds = _overlaps(found.bboxes, labelled.bboxes)
+    same, crowd = found.labels[:, None] == labelled.labels, labelled.crowd
     fits = (ious >= 0.5) & same & ~crowd
     owns = fits & (fits.cumsum(axis=0) == 1)  # the likeliest detection of each label
     owns &= owns.cumsum(axis=1) == 1
     kept = ~owns & ~crowd
     overlaps = [ious * same * kept, ious * kept, inside * same * kept, holds * same * kept]
     overlaps += [inside * kept, inside * same * crowd]
-    among, within, _ = (np.tril(x, -1) * seen.scores for x in _overlaps(*[seen.bboxes] * 2))
-    features = [_logit(seen.scores), np.log(edge_sizes(seen.bboxes)[:, :2] + 1)]
+    among, within, _ = (np.tril(x, -1) * found.scores for x in _overlaps(*[found.bboxes] * 2))
+    features = [_logit(found.scores), np.log(edge_sizes(found.bboxes)[:, :2] + 1)]
     features += [each.max(axis=1, initial=0) for each in (*overlaps, among, within)]
     table = dict(features=np.column_stack(features), kinds=owns.any(axis=1).astype(int))
-    table |= dict(labels=seen.labels, bboxes=seen.bboxes, images=np.full(len(ious), image))
-    return _select(table, owns.any(axis=1) | (~fits.any(axis=1) & (seen.scores > 0.1)))
+    table |= dict(labels=found.labels, bboxes=found.bboxes, images=np.full(len(ious), image))
+    return _select(table, owns.any(axis=1) | (~fits.any(axis=1) & (found.scores > 0.1)))
 
 
 def _joined(parts: list[Rows]) -> Rows:
@@ -206,7 +208,8 @@ def _chances(table: Rows, kinds: int) -> tuple[Rows, np.ndarray]:
 def _label_faults(table: Rows) -> Iterator[Suspect]:
     rows, chances = _chances(table, kinds=4)
     chances[:, :2] *= np.stack([rows["own_labels"], rows["other_labels"]], axis=1) >= 0
-    for row, kind in enumerate(chances.argmax(axis=1)):
+    for row in np.flatnonzero(chances.sum(axis=1) > _MIN_SCORE):
+        kind = chances[row].argmax()
         label, box = int(rows["labels"][row]), rows["bboxes"][row].tolist()
         mends = [(label, rows["mended"][row].tolist()), (int(rows["other_labels"][row]), box)]
         mend = mends[kind] if kind < 2 else (None, None)
@@ -217,6 +220,7 @@ def _label_faults(table: Rows) -> Iterator[Suspect]:
 
 def _missing_objects(table: Rows) -> Iterator[Suspect]:
     rows, chances = _chances(table, kinds=2)
-    columns = (rows[name].tolist() for name in ("images", "labels", "bboxes"))
-    for chance, image, label, box in zip(chances[:, 0].tolist(), *columns, strict=True):
+    likely = _select(dict(rows, chances=chances[:, 0]), chances[:, 0] > _MIN_SCORE)
+    columns = (likely[name].tolist() for name in ("chances", "images", "labels", "bboxes"))
+    for chance, image, label, box in zip(*columns, strict=True):
         yield Suspect(image, KINDS[3], chance, None, None, label, box)

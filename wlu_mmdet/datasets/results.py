@@ -1,5 +1,6 @@
 """A COCO results file from any detector, with the COCO file that describes its images."""
 
+import gc
 import json
 import zlib
 from collections.abc import Mapping
@@ -92,10 +93,13 @@ def read_results(
 
 def _read_columns(file: Path) -> tuple[tuple, tuple, np.ndarray, np.ndarray]:
     """Return the image ids, the category ids, the (N,) scores and the (N, 4) x, y, w, h."""
+    gc.disable()  # which would look through millions of new objects again and again
     try:  # tuples take a third of the memory of dicts
         records = json.loads(read_bytes(file), object_hook=lambda each: tuple(map(each.get, _KEYS)))
     except (ValueError, RecursionError) as error:
         raise LabelError(file, "", f"it is not JSON in UTF-8 ({error}).") from None
+    finally:
+        gc.enable()
     if type(records) is not list:
         cause = (
             "it is not a COCO results file, which is a list. Give the results before the labels."
@@ -135,7 +139,10 @@ def _classes(labels: Labels, fitted_for: Mapping[str, Any]) -> tuple[list[str], 
 def _look_up(
     ids: tuple, places: Mapping[str, int], key: str, file: Path, labels: Path
 ) -> np.ndarray:
-    found = np.array([places.get(coco.id_key(each), -1) for each in ids])
+    if list in set(map(type, ids)):
+        raise LabelError(file, "", f"each {key} must be one number or text.")
+    cache = {each: places.get(coco.id_key(each), -1) for each in set(ids)}
+    found = np.array(list(map(cache.get, ids)))
     if count := int((found < 0).sum()):
         index, examples = int(found.argmin()), ", ".join(list(places)[:3])
         cause = (

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...core.calibration.calibrator import Calibrator
 from ...core.coverage import Coverage
 from ...core.files import require_free
@@ -13,6 +15,7 @@ from ..inputs import Inputs, is_results_file, refuse_options
 from .result import CROSS_VALIDATED, Comparison, FitResult, cross_validate, sample_images
 
 MAX_IMAGES = 3000  # more would not move a quantile that matters
+_MAX_DETECTIONS = 200_000  # of a results file, which may have a thousand for each image
 
 
 def calibrate(
@@ -103,7 +106,9 @@ def _fit_results_file(
 ) -> FitResult:
     require_free(file := out / "calibration.safetensors", overwrite=overwrite)
     results = read_results(inputs.model, str(inputs.labels))
-    rows, note = sample_images(len(results.labelled), max_images, inputs.labels)
+    count, detections = len(results.labelled), len(results.labelled.boxes.scores)
+    max_images = min(max_images, max(count * _MAX_DETECTIONS // detections, 100))
+    rows, note = sample_images(count, max_images, inputs.labels)
     labelled, fingerprints = results.labelled.subset(rows), results.fingerprints()
 
     def fit(images: Any) -> Calibrator:
@@ -116,7 +121,11 @@ def _fit_results_file(
     calibrator, comparison = fit(labelled), None
     calibrator.settings = dict(labels=results.category_ids, classes=results.classes)
     calibrator.settings["fitted_on"] = [fingerprints[row] for row in rows if fingerprints[row]]
-    if rescore:
+    if rescore and len(others := np.setdiff1d(np.arange(count), rows)) >= len(rows):
+        test = results.labelled.subset(others[sample_images(len(others), len(rows), "")[0]])
+        after = test.with_boxes(calibrator.annotate_all(test.boxes, test.sizes))
+        comparison = Comparison.of(f"On {len(test):,} other images", test, after, calibrator)
+    elif rescore:
         after = labelled.with_boxes(cross_validate(len(labelled), fit_and_apply))
         comparison = Comparison.of(CROSS_VALIDATED, labelled, after, calibrator)
     calibrator.save(file)

@@ -135,11 +135,7 @@ def predict_results_file(
             jpeg = as_jpeg(draw_picture(read_picture(path), [own], given.classes))
             with replacing(output.folder / (picture := f"pictures/{stems[number]}.jpg")) as scratch:
                 scratch.write_bytes(jpeg)
-        # Digits beyond float32's would double the size of the file.
-        rounded = own.numpy().map(
-            lambda x: x.astype(float).round(8 // x.ndim) if x.dtype == np.float32 else x
-        )
-        detections = detection_records(rounded.columns(), given.classes)
+        detections = detection_records(own.numpy().map(_rounded).columns(), given.classes)
         for each in detections:
             each["category_id"] = given.category_ids[each["label"]]
         width, height = image.size or (0, 0)
@@ -154,3 +150,9 @@ def predict_results_file(
                 results.add(path, list(map(record, numbers[path])))
             except OSError as error:
                 results.add(path, [], f"{path}: {error}")
+
+
+def _rounded(column: np.ndarray) -> np.ndarray:
+    """Round scores to 8 decimals and pixels to 3. More digits would double the file's size."""
+    is_float = column.dtype == np.float32
+    return column.astype(float).round(8 if column.ndim == 1 else 3) if is_float else column

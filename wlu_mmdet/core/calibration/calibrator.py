@@ -275,4 +275,5 @@ def _array(values: Array) -> np.ndarray:
 
 def _clipped(detections: BoxTable, sizes: ImageSizes) -> BoxTable:
     limits = sizes.limits[detections.images]
-    return detections.replace(bboxes=detections.bboxes.relu().minimum(limits))
+    starts, ends = detections.bboxes.relu().minimum(limits).split(2, dim=1)
+    return detections.replace(bboxes=torch.cat([starts, ends.maximum(starts)], dim=1))
