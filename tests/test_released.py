@@ -9,7 +9,7 @@ import torch
 from helpers import open_model
 from mmdet.apis import inference_detector
 
-from wlu_mmdet import Predictor
+from wlu_mmdet import Calibrator, Predictor
 from wlu_mmdet.apis.export import runtime
 from wlu_mmdet.cli import main
 from wlu_mmdet.engine.onnx import open_session
@@ -59,3 +59,11 @@ def test_an_exported_graph_runs_by_its_metadata(graph):
     boxes = runtime.detect(open_session(graph), image)["boxes"]
     expected = torch.load(graph.parent / "detections.pth")["bboxes"]
     torch.testing.assert_close(torch.tensor(boxes).float(), expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("released/*/*/*.safetensors")))
+def test_a_calibration_file_gives_what_it_gave(file):
+    call = torch.load(file.with_name("call.pth"))
+    result = Calibrator.load(file)(*call["given"]).columns()
+    actual = {name: result[name] for name in call["result"]}
+    torch.testing.assert_close(actual, call["result"], atol=2e-3, rtol=1e-4)

@@ -9,7 +9,7 @@ _MODULES = (
     "datasets.batches",
     "datasets.dataset",
     "engine.metrics.coco",
-    "engine.metrics.uncertainty",
+    "report.metric",
     "engine.runner",
     "engine.unfolding",
     "models",

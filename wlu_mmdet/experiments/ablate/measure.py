@@ -18,11 +18,11 @@ from ...core.errors import (
 )
 from ...core.labelled import LabelledBoxes
 from ...core.precision import average_precision, resamples, with_interval
-from ...engine.metrics.uncertainty import IOUS
 from ...engine.timing import milliseconds_per_image
 from ...models.plan import Plan
 from ...models.sources import Batch
 from ...postprocess.rescore import DELTAS
+from ...report.metric import IOUS
 from .trials import Trial
 
 FIXED_SCORE = 0.3

@@ -8,16 +8,16 @@ import numpy as np
 from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
 
-from ...core.errors import false_positives_to_find, positives_at_score, rank_correlations
-from ...core.files import replacing
-from ...core.labelled import objects_table, stacked
-from ...core.matching import match
-from ...core.precision import average_precision
-from ...core.quality import interval_quality
-from ...core.table import PUBLIC
-from ...datasets.labels import instances_of, match_classes
-from ...report.plots import reliability
-from .ground_truth import labels_of_samples, load_ground_truth
+from ..core.errors import false_positives_to_find, positives_at_score, rank_correlations
+from ..core.files import replacing
+from ..core.labelled import objects_table, stacked
+from ..core.matching import match
+from ..core.precision import average_precision
+from ..core.quality import interval_quality
+from ..core.table import PUBLIC
+from ..datasets.labels import instances_of, match_classes
+from ..engine.metrics.ground_truth import labels_of_samples, load_ground_truth
+from .plots import reliability
 
 IOUS = (0.5, 0.75, 0.9)
 
