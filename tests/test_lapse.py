@@ -45,8 +45,8 @@ class ShiftingRCNN(FasterRCNN):
 def _every_step_is_kept():
     choose = StepSelector.choose
 
-    def keep(self, step, options):
-        choose(self, step, options)
+    def keep(self, step, options, **tie):
+        choose(self, step, options, **tie)
         return list(options)[-1 if step == "Learnt score" else 0]
 
     with pytest.MonkeyPatch.context() as patch:

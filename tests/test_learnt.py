@@ -10,6 +10,7 @@ from wlu_mmdet.core.calibration.calibrator import Calibrator
 from wlu_mmdet.core.calibration.features import features_of
 from wlu_mmdet.core.calibration.fit import Examples, Ranking, fit_intervals, fit_ranker
 from wlu_mmdet.core.calibration.learnt import interpolate
+from wlu_mmdet.core.calibration.selection import StepSelector
 from wlu_mmdet.core.coverage import Coverage
 from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
@@ -81,6 +82,12 @@ def test_a_learnt_score_ranks_better_and_keeps_the_meaning_of_thresholds():
         passing = [int((each.scores > threshold).sum()) for each in (before, after)]
         assert passing[1] == pytest.approx(passing[0], rel=0.06)
     assert torch.equal(after.best_first(after.indices()), after.indices())
+
+
+def test_the_later_option_wins_a_tie():
+    outputs, _ = scenes(100, 3)
+    options = {"strict": outputs, "loose": outputs}
+    assert StepSelector(outputs).choose_learnt_score(options, outputs.boxes.scores)[0] == "loose"
 
 
 def test_with_few_images_the_learnt_score_is_left_out():

@@ -19,7 +19,7 @@ out.mkdir()
 scene = shutil.copy(earlier / "scene.png", out)
 
 # Every step is to be frozen, whether it helps here or not.
-StepSelector.choose = lambda self, step, options: list(options)[-("Learnt" in step)]
+StepSelector.choose = lambda self, step, options, **_: list(options)[-("Learnt" in step)]
 steps._MIN_BRANCH_GAIN = -1
 
 for name, options in dict(upgraded=["--flip"], two_stage=[]).items():

@@ -268,7 +268,7 @@ def random_colour_change(distort: PhotoMetricDistortion, defer_gain: bool) -> tu
 
 def apply_gain(preprocessor: Any, arguments: tuple) -> tuple:
     """Multiply images by their deferred ``gain``, as a data preprocessor's forward pre-hook."""
-    data, *others = arguments
+    data, *others = arguments or [{}]
     gains = [sample.get("gain") for sample in data.get("data_samples") or ()]
     if not any(gains):
         return arguments

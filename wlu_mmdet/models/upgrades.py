@@ -15,7 +15,7 @@ from ..core.calibration.calibrator import Calibrator
 from ..postprocess.keys import box_section, flattened, with_keys
 from ..postprocess.pipeline import PostProcessor
 from .plan import Plan
-from .sources import BeforeNMS, Decoded, FinalBoxes
+from .sources import BeforeNMS, Decoded, FinalBoxes, Source
 from .validity import changed_settings, checksum_of, settings_of
 from .variance_branch import BRANCH_COLUMNS
 
@@ -44,11 +44,8 @@ def choose_plan(detector: Any) -> Plan:
 
     # A lower max_per_img only cuts the final list, so it is applied after the calibrator.
     post, test_cfg, cut = detector.post, detector.test_cfg, -1
-    recorded = calibrator.settings["settings"]["test_cfg"]
-    limit = recorded.get(
-        "test_cfg.max_per_img", recorded.get("test_cfg.rcnn", {}).get("max_per_img")
-    )
-    if post.max_per_img >= 0 and (limit is None or limit < 0 or post.max_per_img < limit):
+    limit = _recorded_limit(calibrator)
+    if post.max_per_img >= 0 and (limit is None or not 0 <= limit <= post.max_per_img):
         test_cfg, cut = with_keys(test_cfg, max_per_img=limit), post.max_per_img
         post = post.replace(max_per_img=-1 if limit is None else limit)
 
@@ -60,11 +57,11 @@ def choose_plan(detector: Any) -> Plan:
         _warn_of_lapse(cause, detector, plan)
         return plan
 
-    source: Any = (
-        BeforeNMS() if calibrator.settings.get("source") == "BeforeNMS" else FinalBoxes(detector)
-    )
+    source: Source = FinalBoxes(detector)
     if detector.head_decoder:
         source = Decoded(detector.head_decoder, detector.variance_branch)
+    elif calibrator.settings.get("source") == "BeforeNMS":
+        source = BeforeNMS()
     plan = Plan.of(detector, post.replace(**calibrator.settings.get("steps", {})), source).clipped()
     calibrator = calibrator.with_coverage(**flattened(test_cfg).get("intervals") or {})
     return replace(plan, calibrator=calibrator, max_per_img=cut)
@@ -98,6 +95,13 @@ def baseline_config(detector: Any) -> Config:
     box_section(cfg.model.test_cfg).pop("intervals", None)
     cfg.model.pop("variance_branch", None)
     return cfg
+
+
+def _recorded_limit(calibrator: Calibrator) -> int | None:
+    """Return the ``max_per_img`` that the calibrator was fitted with, if there was one."""
+    recorded = calibrator.settings["settings"]["test_cfg"]
+    two_stage = recorded.get("test_cfg.rcnn", {})
+    return two_stage.get("max_per_img", recorded.get("test_cfg.max_per_img"))
 
 
 def _warn_of_lapse(cause: str, detector: Any, plan: Plan) -> None:

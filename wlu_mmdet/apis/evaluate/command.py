@@ -144,7 +144,7 @@ def _accuracy(
     by_class = {label: 100 * aps for label, aps in class_precisions(matches, weights).items()}
     overall, curves = mean_of_classes(by_class, weights, matches), precision_and_recall(matches)
     # A resample that lacks a rare class scores higher, so the interval is centred on the value.
-    overall[1:] += overall[0] - np.nanmedian(overall[1:], axis=0)
+    overall[1:] = (overall[1:] + overall[0] - np.nanmedian(overall[1:], axis=0)).clip(0, 100)
     names = sorted(set(groups or ()))
     members = np.array([[each == name for each in groups or ()] for name in names], float)
     of_groups: Any = []

@@ -30,10 +30,14 @@ class StepSelector:
         self.mean_aps = self._measure(baseline)
         self.notes: list[str] = []
 
-    def choose(self, step: str, options: Mapping[str, LabelledBoxes]) -> str | None:
-        """Return the name of the best option for a step, or None if none gains enough."""
+    def choose(self, step: str, options: Mapping[str, LabelledBoxes], tie: float = 0) -> str | None:
+        """Return the name of the best option for a step, or None if none gains enough.
+
+        Of the options whose mAP is within ``tie`` of the highest, the last one is the best.
+        """
         results = {name: self._measure(detections) for name, detections in options.items()}
-        best = max(results, key=lambda name: results[name][0])
+        highest = max(mean_aps[0] for mean_aps in results.values())
+        *_, best = (name for name, mean_aps in results.items() if mean_aps[0] >= highest - tie)
         gains = results[best] - self.mean_aps
         if helps := gains[0] >= max(_MIN_GAIN, gains[1:].std()):
             self.mean_aps = results[best]
@@ -47,7 +51,7 @@ class StepSelector:
         """Try a learnt score on each set of detections. The first set is the current one.
 
         Args:
-            options: Detections from different settings of the suppression, by name.
+            options: Detections from stricter and then looser suppression, by name.
             old_scores: The detector's scores before the upgrade, whose distribution is kept.
 
         Returns:
@@ -64,7 +68,8 @@ class StepSelector:
         rankings |= {name: fit_ranker(Examples.of(options[name])) for name in others}
         rankings = {name: each.with_learnt_score(old_scores) for name, each in rankings.items()}
         rescored = {name: options[name].with_boxes(rankings[name].detections()) for name in options}
-        best = self.choose("Learnt score", rescored)
+        # On new images, the looser suppression tends to gain a little more than it does here.
+        best = self.choose("Learnt score", rescored, tie=_MIN_GAIN)
         return best, rankings[best] if best else plain
 
     def _measure(self, detections: LabelledBoxes) -> np.ndarray:
