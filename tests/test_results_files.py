@@ -193,12 +193,47 @@ def test_a_call_checks_its_input(calibration):
     assert calibrator([], [], [], (640, 480)).edge_intervals.shape == (0, 4, 2)
     by_id, by_name = (calibrator(box, [0.5], [label], (640, 480)) for label in (3, "dog"))
     assert torch.equal(by_id.edge_intervals, by_name.edge_intervals)
-    with pytest.raises(ValueError, match=r"label 0 is none of the category ids \[7, 3\]"):
+    with pytest.raises(ValueError, match=r"label 0 is unknown.* \[7, 3\]"):
         calibrator(box, [0.5], [0], (640, 480))
     with pytest.raises(ValueError, match="normalised"):
         calibrator([[0.1, 0.1, 0.5, 0.5]], [0.5], [3], (640, 480))
+    assert by_name[by_name.scores > 0].labels.tolist() == ["dog"]
+    assert len(by_id[by_id.scores > 0.9]) == 0
+    with pytest.raises(ValueError, match=r"A size is \(width, height\)"):
+        calibrator([[500, 10, 630, 50]], [0.5], [3], (480, 640))
     with pytest.raises(RuntimeError, match="not fitted"):
         Calibrator()(box, [0.5], [3], (640, 480))
+
+
+def test_a_fit_that_cannot_be_right_is_refused_and_changes_nothing(calibration):
+    calibrator, (results, labels) = Calibrator.load(calibration), simulated(30, 4)
+    detections, targets = by_image(results, 30), by_image(labels["annotations"], 30)
+    elsewhere = [dict(each, boxes=np.divide(each["boxes"], 3)) for each in detections]
+    with pytest.raises(ValueError, match=r"Only 0 of \d+ objects match"):
+        calibrator.fit(elsewhere, targets, [(640, 480)] * 30)
+    unscored = [dict(boxes=each["boxes"], labels=each["labels"]) for each in targets]
+    with pytest.raises(ValueError, match="needs `scores`"):
+        calibrator.fit(unscored, detections, [(640, 480)] * 30)
+    assert calibrator.settings == Calibrator.load(calibration).settings
+
+
+def test_few_boxes_claim_no_exact_coverage(tmp_path):
+    results, labels = simulated(4, 0)
+    note = calibrate(*written(tmp_path, results=results, labels=labels), out=tmp_path).notes[-1]
+    low, high = map(float, re.findall(r"([\d.]+)%", note))
+    assert high - low > 10
+
+
+def test_images_that_are_ambiguous_or_of_another_size_are_not_drawn(calibration, tmp_path, capsys):
+    files = written(tmp_path, **dict(zip(["results", "labels"], simulated(1, 0), strict=True)))
+    for folder in ("a", "b"):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (64, 48)).save(tmp_path / folder / "0.png")
+    command = ["predict", *files, "--calibration", str(calibration), "--out", f"{tmp_path}/out"]
+    for options in ([], ["--images", f"{tmp_path}/a", "--overwrite"]):
+        main([*command, *options])
+        assert not (tmp_path / "out" / "pictures").exists()
+    assert "not of its stated size" in capsys.readouterr().out
 
 
 def test_the_file_has_its_settings_as_metadata_and_a_later_format_is_refused(calibration, tmp_path):

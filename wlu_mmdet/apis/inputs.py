@@ -11,6 +11,8 @@ from .plugin import register
 
 def is_results_file(model: str | Path) -> bool:
     """Return whether a model argument names a COCO results file, and not a checkpoint."""
+    if Path(model).name == "calibration.safetensors":
+        raise ValueError(f"{model} is not a model. Give a results file, and this as --calibration.")
     return Path(model).suffix.lower() == ".json"
 
 

@@ -118,7 +118,11 @@ def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
             return Predictor(model, engine=engine_for_job(engine, images), **options)
 
         predict_files(make_predictor, inputs, output, candidates)
-    print(*output.notes, f"Wrote {output.count} results into {out}", sep="\n")
+    print(
+        *output.notes,
+        f"Wrote {output.count} results into {out}, with the scores from {score_thr:g} up",
+        sep="\n",
+    )
     if model == _DETR:
         print(f"Its intervals are for photos like COCO's. For yours: wlu calibrate {_DETR} LABELS")
     if output.failures:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .boxes import box_area, box_sizes
+from .boxes import box_area
 from .matching import COCO_IOUS, Matches, match
 from .precision import average_precision
 from .table import BoxTable, ImageSizes
@@ -72,18 +72,3 @@ def stacked(images: Sequence[Mapping[str, np.ndarray]]) -> BoxTable:
     columns = {name: np.concatenate([image[name] for image in images]) for name in images[0]}
     counts = [len(image["labels"]) for image in images]
     return BoxTable(np.repeat(np.arange(len(images)), counts), **columns)
-
-
-def box_format_problem(boxes: np.ndarray, scores: np.ndarray) -> str | None:
-    """Return what is wrong with (N, 4) boxes and (N,) scores from a user, or None if nothing is."""
-    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
-        return "Some boxes or scores are NaN or infinite."
-    if ((scores < 0) | (scores > 1)).any():
-        found = f"{scores.min():g} to {scores.max():g}"
-        return f"Scores must be in 0..1, but run from {found}. Are they percentages or logits?"
-    # Clipping turns a few boxes inside out, so those alone are no sign of a mistake.
-    if (box_sizes(boxes) < 0).any(axis=1).sum() > len(boxes) / 3:
-        return "Many boxes have a negative width or height. Are they in another box format?"
-    if (boxes[:, 2:] <= 2).all(axis=1).sum() > len(boxes) / 2:
-        return "The boxes are normalised to 0..1, but must be in pixels."
-    return None

@@ -93,7 +93,13 @@ class BoxTable:
         if not isinstance(rows, Tensor):
             return self.map(lambda column: column[rows])
         rows = where(rows) if rows.dtype == torch.bool else rows
-        return self.map(lambda column: column.index_select(0, rows))  # faster than indexing
+        # `index_select` is several times as fast as indexing.
+        return self.map(
+            lambda x: x.index_select(0, rows) if torch.is_tensor(x) else x[rows.numpy()]
+        )
+
+    def __len__(self) -> int:
+        return len(self.images)
 
     @classmethod
     def cat(cls, tables: Sequence["BoxTable"]) -> "BoxTable":

@@ -268,13 +268,13 @@ def random_colour_change(distort: PhotoMetricDistortion, defer_gain: bool) -> tu
 
 def apply_gain(preprocessor: Any, arguments: tuple) -> tuple:
     """Multiply images by their deferred ``gain``, as a data preprocessor's forward pre-hook."""
-    data, *others = arguments or [{}]
+    data: dict = arguments[0] if arguments else {}
     gains = [sample.get("gain") for sample in data.get("data_samples") or ()]
     if not any(gains):
         return arguments
     images = preprocessor.cast_data(data["inputs"])  # so that 8 bits travel to the GPU
     images = [image * gain if gain else image for image, gain in zip(images, gains, strict=True)]
-    return {**data, "inputs": images}, *others
+    return {**data, "inputs": images}, *arguments[1:]
 
 
 def _affine(pixels: np.ndarray, gain: float, offset: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A COCO results file from any detector, with the COCO file that describes its images."""
 
+import contextlib
 import gc
 import json
 import zlib
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from ..core.labelled import LabelledBoxes, box_format_problem, objects_table
+from ..core.labelled import LabelledBoxes, objects_table
 from ..core.table import BoxTable, ImageSizes
+from ..core.user_boxes import box_format_problem
 from .discovery.pairing import place_images
 from .formats import coco
 from .formats.reading import read_bytes
@@ -33,11 +35,27 @@ class ResultsFile:
 
     def find_images(self, folder: str | Path | None) -> list[Path]:
         """Return each image's path: in ``folder``, or else near the labels. It need not exist."""
-        place_images(self.labels, Path(folder) if folder else None)
+        # Images are optional, so unless their folder was named, ambiguous ones count as missing.
+        with contextlib.suppress(*[LabelError] * (not folder)):
+            place_images(self.labels, Path(folder) if folder else None)
         paths = [(self.labels.folder or Path()) / image.name for image in self.labels.images]
         if folder and not any(map(Path.is_file, paths)):
             raise FileNotFoundError(f"{folder} has none of the images, such as {paths[0].name}.")
         return paths
+
+    def picture(self, number: int, path: Path) -> np.ndarray | None:
+        """Return an image's (H, W, 3) BGR pixels to draw on, without the need for OpenCV.
+
+        Return None if the file is missing or damaged, or has another size than its labels say.
+        """
+        with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(path) as opened:
+            image: Any = ImageOps.exif_transpose(opened)
+            if image.mode.startswith(("I", "F")):  # more than 8 bits
+                values = np.asarray(image, np.float32)
+                image = Image.fromarray((values - values.min()) * 255 / (np.ptp(values) or 1))
+            if image.size == self.labels.images[number].size:
+                return np.asarray(image.convert("RGB"))[..., ::-1]
+        return None
 
     def fingerprints(self) -> list[int | None]:
         """Return a checksum of each image's detections, or None for an image that has none."""
@@ -73,12 +91,13 @@ def read_results(
         raise LabelError(source, unsized.name, "it has no width and height.")
     sizes = ImageSizes.assumed([image.size for image in known.images])  # type: ignore[misc]
 
+    defined_in = source if known.names_by_id else "the calibration"
     classes, ids = _classes(known, fitted_for or {})
     places = {name_key(name): index for index, name in enumerate(classes)}
     by_id = {key: places[name_key(name)] for key, name in known.names_by_id.items()}
     numbers = {coco.id_key(image.id): number for number, image in enumerate(known.images)}
     images = _look_up(image_ids, numbers, "image_id", results, source)
-    indices = _look_up(category_ids, by_id, "category_id", results, source)
+    indices = _look_up(category_ids, by_id, "category_id", results, defined_in)
 
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
     problem = box_format_problem(corners, scores)
@@ -137,7 +156,7 @@ def _classes(labels: Labels, fitted_for: Mapping[str, Any]) -> tuple[list[str], 
 
 
 def _look_up(
-    ids: tuple, places: Mapping[str, int], key: str, file: Path, labels: Path
+    ids: tuple, places: Mapping[str, int], key: str, file: Path, labels: Any
 ) -> np.ndarray:
     if list in set(map(type, ids)):
         raise LabelError(file, "", f"each {key} must be one number or text.")
@@ -162,13 +181,3 @@ def _misplaced(boxes: np.ndarray, image_sizes: np.ndarray) -> str | None:
     if (outside := (boxes[:, :2] >= image_sizes).any(axis=1).mean()) > 0.1:
         return f"{outside:.0%} of its boxes lie outside their image. Are they of resized images?"
     return None
-
-
-def read_picture(path: str | Path) -> np.ndarray:
-    """Return (H, W, 3) BGR pixels to draw on. Unlike ``read_image``, this needs no OpenCV."""
-    with Image.open(path) as opened:
-        image: Any = ImageOps.exif_transpose(opened)
-        if image.mode.startswith(("I", "F")):  # more than 8 bits
-            values = np.asarray(image, np.float32)
-            image = Image.fromarray((values - values.min()) * 255 / (np.ptp(values) or 1))
-        return np.asarray(image.convert("RGB"))[..., ::-1]

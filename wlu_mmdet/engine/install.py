@@ -14,6 +14,7 @@ def require_mmdetection() -> None:
                 "apt-get install libgl1 libglib2.0-0"
             ) from error
         cause = f"Running a model needs MMDetection and mmcv's ops, which do not load ({error})."
+        cause += " A COCO results file needs neither."
         raise ImportError(f"{cause} {install_advice()}") from error
     try:
         import mmdet  # noqa: F401

@@ -30,7 +30,8 @@ class Plan:
         """Return a plan without a calibrator.
 
         Args:
-            source: By default, the last one from which ``post`` can be applied.
+            source: By default ``Decoded`` if the head has a decoder, and else ``FinalBoxes``. That
+                becomes ``BeforeNMS`` if ``post`` fuses boxes that the detector has suppressed.
 
         Raises:
             ValueError: If the detector does not give what ``post`` needs.
@@ -45,22 +46,24 @@ class Plan:
         if isinstance(source, Decoded):
             columns |= BRANCH_COLUMNS if source.branch else set()
         elif hasattr(getattr(detector, "bbox_head", None), "convs_variance"):
-            return cls(source, post.replace(skip=source.skip))  # this head applies `post` itself
+            return cls(source, post.replace(skip=source.skip))  # a Gaussian head applies `post`
         elif post.fuses and "nms" in source.skip:
             if not BeforeNMS.stage(detector):
                 raise ValueError("This detector gives no boxes before NMS, so none can be fused.")
             source = BeforeNMS()
         skip = source.skip | ({"nms"} if type(source) is FinalBoxes and not post.fuses else set())
-        for name in post.replace(skip=skip - {"rescore"}).needs - columns:
-            raise missing_column(name)
+        # A `rescore` that this source would skip is an error too, not a step without effect.
+        if missing := post.replace(skip=skip - {"rescore"}).needs - columns:
+            raise missing_column(min(missing))
         return cls(source, post.replace(skip=skip))
 
     def clipped(self) -> "Plan":
-        """Return a plan whose boxes end at the image's border, as a calibrator needs them."""
+        """Return the source and ``post`` alone, with boxes clipped as a calibrator needs them."""
         return Plan(self.source, self.post.replace(skip=self.post.skip - {"clip"}))
 
     def predict(self, detector: Any, batch: Batch) -> SampleList:
         """Return the batch's samples with ``pred_instances``, as a detector's ``predict`` does."""
+        # MMDetection's own code runs if the plugin adds nothing, and mmcv has ops for the device.
         has_ops = ops_device(batch.inputs.device) == batch.inputs.device
         is_stock = self.post.is_stock and not (self.calibrator or detector.mends_yolov3)
         if is_stock and (has_ops or not detector.head_decoder):

@@ -1,8 +1,8 @@
-"""An upgrade applies or lapses as a whole.
+"""``wlu upgrade`` adds post-processing steps and a calibrator, which apply or lapse together.
 
-The config of an upgraded model keeps the ``test_cfg`` that it had before. The upgrade's own
-steps are stored in the calibrator's ``settings``, beside the weights' checksum and the config's
-settings. They apply only while those still match.
+The config of an upgraded model keeps the ``test_cfg`` that it had before. The added steps are
+stored in the calibrator, and apply only while the weights and the config are those that it was
+fitted with. In this module, ``detector`` is always a ``WLUDetector``.
 """
 
 import warnings
@@ -24,7 +24,11 @@ _STRICT_IOU = 0.45  # the lowest threshold in MMDetection's configs of detectors
 
 
 def record_upgrade(detector: Any, plan: Plan, cfg: Config, weights: dict) -> dict[str, Any]:
-    """Return the calibrator's ``settings`` for a model with this plan, config and state dict."""
+    """Return the calibrator's ``settings`` for a model with this plan, config and state dict.
+
+    They are the ``checksum`` of the weights, the config's ``settings`` that can move a box, the
+    ``steps`` that are added to ``test_cfg``, and the name of the ``source`` of the candidates.
+    """
     return dict(
         checksum=checksum_of(weights),
         settings=settings_of(cfg.model, {**detector.test_cfg, **cfg.model.test_cfg}, cfg),
@@ -44,7 +48,7 @@ def choose_plan(detector: Any) -> Plan:
 
     # A lower max_per_img only cuts the final list, so it is applied after the calibrator.
     post, test_cfg, cut = detector.post, detector.test_cfg, -1
-    limit = _recorded_limit(calibrator)
+    limit = _recorded_limit(calibrator)  # None and -1 mean no limit
     if post.max_per_img >= 0 and (limit is None or not 0 <= limit <= post.max_per_img):
         test_cfg, cut = with_keys(test_cfg, max_per_img=limit), post.max_per_img
         post = post.replace(max_per_img=-1 if limit is None else limit)
@@ -72,6 +76,8 @@ def baseline_plan(detector: Any) -> Plan:
 
     Up to format 2, an upgrade wrote its steps and ``intervals`` into the config, over the earlier
     values. Those steps are taken out again, and a threshold that it may have raised is lowered.
+    The earlier threshold is lost: an upgrade set it to ``LOOSE_IOU``, or raised it by at most 0.1.
+    A model that was trained from such a config has no calibrator, but has those steps too.
     """
     post, calibrator = detector.post, detector.calibrator
     if detector.variance_branch:

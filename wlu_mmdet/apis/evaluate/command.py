@@ -96,9 +96,9 @@ def evaluate(
 
     rows = [_csv_row(each, paths, classes) for each in suspects]
     crops = [
-        (row, draw_suspect(subject.read(paths[each.image]), each.box, each.suggested_box))
+        (row, draw_suspect(pixels, each.box, each.suggested_box))
         for row, each in zip(rows[:_CROPS], suspects, strict=False)
-        if paths[each.image].is_file()
+        if (pixels := subject.read(each.image, paths[each.image])) is not None
     ]
     page = html_page(results, crops)
     write_text(out / "results.json", json.dumps(results, indent=1, ensure_ascii=False))
@@ -133,7 +133,7 @@ def _image_groups(paths: Sequence[Path], group_by: str) -> list[str]:
     if not 1 < (count := len(set(groups))) <= 100:
         raise ValueError(
             f"--group-by {group_by} gives {count} group(s) for names such as {names[0]}, and 2 to "
-            "100 are needed. Give `folder`, or a pattern such as 'day|night'."
+            "100 are needed. Give `folder`, or a pattern that matches a part of the names."
         )
     return groups
 

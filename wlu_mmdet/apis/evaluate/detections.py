@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.calibration.calibrator import Calibrator
 from ...core.labelled import LabelledBoxes
-from ...datasets.results import read_picture, read_results
+from ...datasets.results import read_results
 from ..inputs import Inputs, load_calibration
 
 
@@ -20,7 +20,7 @@ class Subject:
     calibrator: Calibrator | None
     classes: list[str]
     paths: list[Path]
-    read: Callable[[Path], np.ndarray]  # gives an image's BGR pixels
+    read: Callable[[int, Path], np.ndarray | None]  # from an image's index and path to BGR pixels
     facts: dict  # `labels`, `notes`, `trained_on` and `calibrated_on` of results.json
 
 
@@ -38,7 +38,7 @@ def of_results_file(inputs: Inputs, calibration: str | Path | None) -> Subject:
     seen = sum(each in fitted_on for each in results.fingerprints())
     facts = dict(labels=str(inputs.labels), notes=[], trained_on=0, calibrated_on=seen)
     paths = results.find_images(inputs.images)
-    return Subject(detect, calibrator, results.classes, paths, read_picture, facts)
+    return Subject(detect, calibrator, results.classes, paths, results.picture, facts)
 
 
 def of_checkpoint(inputs: Inputs) -> Subject:
@@ -64,4 +64,5 @@ def of_checkpoint(inputs: Inputs) -> Subject:
     def detect() -> LabelledBoxes:
         return plan.finish(run_on_dataset(network, images, "Evaluating"))
 
-    return Subject(detect, plan.calibrator, images.metainfo["classes"], paths, read_image, facts)
+    classes = images.metainfo["classes"]
+    return Subject(detect, plan.calibrator, classes, paths, lambda _, path: read_image(path), facts)

@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.dataset import BaseDataset
 
 from ...core.calibration.calibrator import Calibrator
+from ...core.calibration.fit import Examples, fit_ranker
 from ...core.coverage import Coverage
 from ...core.labelled import LabelledBoxes
 from ...core.table import BoxTable
@@ -92,7 +93,8 @@ def calibrate_detector(
 
     candidates = fit.run(plan)
     plan = with_best_delta(plan, candidates, fit.notes)
-    calibrator = Calibrator(**vars(coverage)).fit_labelled(plan.finish(candidates))
+    ranking = fit_ranker(Examples.of(plan.finish(candidates)))
+    calibrator = Calibrator(**vars(coverage)).fit_ranking(ranking)
     return fit.save(replace(plan, calibrator=calibrator), out)
 
 

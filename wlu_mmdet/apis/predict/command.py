@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ...core.files import digest, replacing
-from ...datasets.results import read_picture, read_results
+from ...datasets.results import read_results
 from ..inputs import load_calibration
 from .formats import FORMATS
 from .inputs import distinct_stems, find_inputs, is_video
@@ -118,8 +118,9 @@ def predict_results_file(
     calibrator = load_calibration(calibration).with_coverage(**coverage)
     given = read_results(file, images_file, calibrator.settings)
     paths = given.find_images(images)
-    if output.format in ("coco", "yolo") and not all(map(Path.is_file, paths)):
-        raise FileNotFoundError(f"--format {output.format} copies the images. Give their --images.")
+    if output.format in ("coco", "yolo") and (lost := [p for p in paths if not p.is_file()]):
+        cause = f"--format {output.format} copies the images, and {lost[0]} is missing."
+        raise FileNotFoundError(f"{cause} Does --images name their folder?")
     boxes = calibrator.annotate_all(given.labelled.boxes, given.labelled.sizes)
     boxes = boxes[boxes.scores >= output.score_thr]
     bounds = torch.searchsorted(boxes.images, torch.arange(len(paths) + 1)).tolist()
@@ -131,8 +132,13 @@ def predict_results_file(
     def record(number: int) -> dict[str, Any]:
         image, path, picture = given.labels.images[number], paths[number], None
         own = boxes[torch.arange(*bounds[number : number + 2])]
-        if output.pictures and path.is_file():
-            jpeg = as_jpeg(draw_picture(read_picture(path), [own], given.classes))
+        pixels = given.picture(number, path) if output.pictures else None
+        if pixels is None and output.pictures and path.is_file():
+            output.notes.append(
+                f"{path} is damaged or not of its stated size, so it was not drawn."
+            )
+        elif pixels is not None:
+            jpeg = as_jpeg(draw_picture(pixels, [own], given.classes))
             with replacing(output.folder / (picture := f"pictures/{stems[number]}.jpg")) as scratch:
                 scratch.write_bytes(jpeg)
         detections = detection_records(own.numpy().map(_rounded).columns(), given.classes)
@@ -146,10 +152,7 @@ def predict_results_file(
     settings = dict(model=sources, intervals=vars(calibrator.coverage))
     with output.recording(settings, list(numbers), given.classes) as results:
         for path in results.pending():
-            try:
-                results.add(path, list(map(record, numbers[path])))
-            except OSError as error:
-                results.add(path, [], f"{path}: {error}")
+            results.add(path, list(map(record, numbers[path])))
 
 
 def _rounded(column: np.ndarray) -> np.ndarray:

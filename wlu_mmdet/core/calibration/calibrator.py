@@ -16,8 +16,9 @@ from torch import Tensor
 from ..boxes import Array, box_area
 from ..coverage import Coverage
 from ..files import replacing
-from ..labelled import LabelledBoxes, box_format_problem, stacked
+from ..labelled import LabelledBoxes
 from ..table import BoxTable, ImageSizes
+from ..user_boxes import as_array, table_from
 from .fit import Examples, Ranking, fit_intervals, fit_ranker
 from .learnt import LearntCalibration
 from .linear import LinearCalibration
@@ -25,6 +26,7 @@ from .selection import StepSelector
 
 FORMAT_VERSION = 3
 _OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
+_MIN_RECALL = 0.05  # boxes that have nothing to do with the labels match about 2% of them by chance
 
 
 class Calibrator:
@@ -43,8 +45,8 @@ class Calibrator:
         coverage: ``level`` and ``joint``.
         notes: What :meth:`fit` found, as sentences.
         settings: What it was fitted for, as JSON data. ``labels`` lists the labels that a call
-            takes, and ``classes`` their names. A calibrator from a checkpoint has ``checksum``,
-            ``settings``, ``steps`` and ``source`` instead, and works only inside its detector.
+            takes, and ``classes`` their names, if those are known. A checkpoint's calibrator works
+            only inside its detector, and has the keys that ``record_upgrade`` describes instead.
     """
 
     def __init__(self, level: float = 0.9, joint: bool = False, rescore: bool = False) -> None:
@@ -82,19 +84,20 @@ class Calibrator:
         """
         if not len(detections) == len(targets) == len(sizes) > 0:
             raise ValueError("detections, targets and sizes must have one entry for each image.")
+        if not all("scores" in each for each in detections):
+            raise ValueError("Each detection needs `scores`. Do the targets come first?")
         seen = (
-            label for each in [*detections, *targets] for label in _array(each["labels"]).tolist()
+            label for each in [*detections, *targets] for label in as_array(each["labels"]).tolist()
         )
-        self.settings = dict(labels=list(dict.fromkeys(seen)))
-        objects = self._table(targets)
+        settings = dict(labels=list(dict.fromkeys(seen)))
         flags = [each.get("iscrowd", [0] * len(each["labels"])) for each in targets]
-        crowd = np.concatenate(list(map(_array, flags))).astype(bool)
+        crowd = np.concatenate(list(map(as_array, flags))).astype(bool)
+        objects = table_from(targets, sizes, settings)
         objects = objects.replace(scores=None, crowd=crowd, areas=box_area(objects.bboxes))
-        boxes, image_sizes = (
-            self._table(detections).map(torch.from_numpy),
-            ImageSizes.assumed(sizes),
-        )
-        return self.fit_labelled(LabelledBoxes(boxes, image_sizes, objects))
+        boxes = table_from(detections, sizes, settings).map(torch.from_numpy)
+        self.fit_labelled(LabelledBoxes(boxes, ImageSizes.assumed(sizes), objects))
+        self.settings = settings  # only now, so that a fit that fails changes nothing
+        return self
 
     def __call__(
         self,
@@ -128,13 +131,12 @@ class Calibrator:
         calibrator = self.with_coverage(level=level, joint=joint)
         if "labels" not in self.settings:
             raise ValueError("This calibrator belongs to a checkpoint. Use Predictor with that.")
-        if len(size) != 2 or not min(size) > 0:
-            raise ValueError(f"size must be the image's width and height, not {size}.")
-        table = self._table([dict(boxes=boxes, scores=scores, labels=labels)]).map(torch.from_numpy)
+        image = dict(boxes=boxes, scores=scores, labels=labels)
+        table = table_from([image], [size], self.settings).map(torch.from_numpy)
         table = calibrator.annotate_all(
             table.replace(rows=table.indices()), ImageSizes.assumed([size])
         )
-        return table[table.rows.argsort()].replace(labels=_array(labels), rows=None)
+        return table[table.rows.argsort()].replace(labels=as_array(labels), rows=None)
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file, with the settings as JSON in its metadata."""
@@ -161,18 +163,24 @@ class Calibrator:
     def fit_labelled(self, labelled: LabelledBoxes) -> "Calibrator":
         """Fit to a table of final detections and their ground truth. Return this calibrator."""
         labelled = labelled.with_boxes(_clipped(labelled.boxes, labelled.sizes).sorted())
+        matches = labelled.match([0.5])
+        detectable = matches.counted & np.isin(labelled.objects.labels, matches.detections.labels)
+        if (found := int((matches.matched >= 0).sum())) < _MIN_RECALL * detectable.sum():
+            raise ValueError(
+                f"Only {found:,} of {detectable.sum():,} objects match a detection. Are the labels "
+                "of other images, or the boxes in another format?"
+            )
         if not self.rescore:
             return self.fit_ranking(fit_ranker(Examples.of(labelled)))
-        selector = StepSelector(labelled)
-        _, ranking = selector.choose_learnt_score(
-            {"the same boxes": labelled}, labelled.boxes.scores
-        )
+        selector, options = StepSelector(labelled), {"the same boxes": labelled}  # none to choose
+        _, ranking = selector.choose_learnt_score(options, labelled.boxes.scores)
         return self.fit_ranking(ranking, selector.notes)
 
     def fit_ranking(self, ranking: Ranking, notes: Sequence[str] = ()) -> "Calibrator":
         """Complete a fit whose first stage is done. Return this calibrator."""
         model, standard_error = fit_intervals(ranking, self.coverage)
         boxes, images = len(model.errors), int(model.images)
+        # The k-th smallest of n residuals covers k / (n + 1) of new ones. The rank counts from 0.
         expected = (self.coverage.rank(boxes, images) + 1) / (boxes + 1)
         low, high = max(expected - 2 * standard_error, 0), min(expected + 2 * standard_error, 1)
         self._model, self.notes = model, list(notes)
@@ -201,7 +209,10 @@ class Calibrator:
         return BoxTable.cat([self.annotate(chunk, sizes) for chunk in chunks])
 
     def describe(self) -> dict[str, Any]:
-        """Return ``level``, ``joint``, and the intervals' ``relative_widths`` at other levels."""
+        """Return ``level``, ``joint``, and ``relative_widths``.
+
+        The last pairs several levels with each edge's width there, over its width at ``level``.
+        """
         quantiles, widths = self.model.quantiles(self.coverage), []
         for level in sorted({*_OTHER_LEVELS, self.coverage.level}):
             if (other := replace(self.coverage, level=level)).boxes_needed <= len(
@@ -214,7 +225,7 @@ class Calibrator:
         """Return the same content as :meth:`save`, as tensors that a checkpoint can embed."""
         text = torch.tensor(list(self._settings_json().encode()), dtype=torch.uint8)
         version = torch.tensor(FORMAT_VERSION)
-        return dict(format_version=version, **self.model.tensors(), valid_for=text)
+        return dict(format_version=version, **self.model.tensors(), valid_for=text)  # the settings
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Tensor]) -> "Calibrator":
@@ -232,7 +243,7 @@ class Calibrator:
         settings = json.loads(text)
         calibrator = cls(**settings.pop("options", {}))  # formats 1 and 2 had these in the config
         calibrator.settings = settings
-        if "coefficients" in tensors:
+        if "coefficients" in tensors:  # of format 1
             calibrator._model = LinearCalibration(tensors["coefficients"], tensors["errors"])
         else:
             calibrator._model = LearntCalibration.from_tensors(tensors)
@@ -241,36 +252,6 @@ class Calibrator:
     def _settings_json(self) -> str:
         options = dict(vars(self.coverage), rescore=self.rescore)
         return json.dumps(dict(self.settings, options=options))
-
-    def _table(self, images: Sequence[Mapping[str, Array]]) -> BoxTable:
-        """Check a user's boxes, and return them with labels replaced by their indices."""
-        labels, classes = self.settings["labels"], self.settings.get("classes", [])
-        indices = {key: index for keys in (classes, labels) for index, key in enumerate(keys)}
-        parts: list[dict] = []
-        for image in images:
-            given = _array(image["labels"]).tolist()
-            if classes and (unknown := set(given) - indices.keys()):
-                raise ValueError(
-                    f"The label {unknown.pop()!r} is none of the category ids {labels}."
-                )
-            boxes = _array(image["boxes"]).astype(np.float32)
-            scores = _array(image.get("scores", [1] * len(given))).astype(np.float32)
-            if given and (boxes.shape, scores.shape) != ((len(given), 4), (len(given),)):
-                raise ValueError("boxes must be (N, 4), and scores and labels (N,).")
-            # A class that the fit did not see gets the calibration that all classes share.
-            rows = np.array([indices.setdefault(label, len(indices)) for label in given], np.int64)
-            parts.append(dict(bboxes=boxes.reshape(-1, 4), scores=scores, labels=rows))
-        table = stacked(parts)
-        if problem := box_format_problem(table.bboxes, table.scores):
-            raise ValueError(problem)
-        return table
-
-
-def _array(values: Array) -> np.ndarray:
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values  # NumPy has no bfloat16
-    return np.asarray(values)
 
 
 def _clipped(detections: BoxTable, sizes: ImageSizes) -> BoxTable:

@@ -1,6 +1,7 @@
 """The features of a detection: its score, geometry, fused group and neighbouring detections.
 
-No feature is read from the network, and none depends on the resolution of the original image.
+No feature needs the network's feature maps, or depends on the resolution of the original image.
+The order of the features is part of the stored format.
 A detection has six measures that get an interval: the edges x1, y1, x2, y2, the width and height.
 """
 
@@ -34,6 +35,8 @@ def features_of(detections: BoxTable, image_sizes: ImageSizes) -> Features:
     # A column that the model or the suppression does not give is left out.
     stds = columns.get("group_edge_stds", columns.get("edge_stds"))
     shifts = columns.get("group_shifts", columns.get("shifts"))
+    # For each edge, `lengths` are distances and `moves` signed offsets, both taken relative to the
+    # box's size. `amounts` are its input size, its share of the image and its group's weight.
     lengths = [border_margins(corners, limits).relu().minimum(sizes), disagreements.abs()]
     lengths += [each for each in (stds, detections.group_spreads) if each is not None]
     moves = [disagreements, *([] if shifts is None else [shifts])]
@@ -91,9 +94,15 @@ def _neighbourhood(
     # `above`: a better box of the same class. `of_class`: the score of any box of that class.
     above, of_class, close = same * better, same * scores, ious * ious
     largest = [
-        *(ious * above, close * of_class * better, inside * of_class * better),
-        *(holds * of_class * better, holds * of_class * (1 - better), of_class),
-        *(close * (scores - of_class), ious * (better - above), inside * (scores - of_class)),
+        ious * above,  # is it a duplicate of a better box?
+        close * of_class * better,  # the same, weighted by that box's score
+        inside * of_class * better,  # is it a part of a better box?
+        holds * of_class * better,  # does it contain a better box?
+        holds * of_class * (1 - better),  # or a worse one?
+        of_class,  # the best other score of its class
+        close * (scores - of_class),  # is the same object detected as another class?
+        ious * (better - above),  # and with a better score?
+        inside * (scores - of_class),  # does it lie in a box of another class?
     ]
     weights = close * of_class
     totals = [close * above, weights, holds * of_class, above, of_class, scores]

@@ -18,9 +18,10 @@ from .ensemble import FOLDS, Ensemble, fit_ensemble
 from .features import Features, features_of
 from .learnt import LearntCalibration, groups_of, interpolate, scales_of, width_inputs
 
-_QUANTILE = 0.95  # each scale is fitted to this quantile of the residual on its side
+# Each scale is fitted to one side of a 90% interval. The conformal quantile gives any other level.
+_QUANTILE = 0.95
 _RANKER_PRIOR, _WIDTH_PRIOR = 60.0, 200.0  # weight decay, in boxes' worth of evidence
-_GROUP_PRIOR = 40  # a group of n boxes gets n / (n + 40) of its own offset
+_GROUP_PRIOR = 40  # a size band, score band or class of n boxes gets n / (n + 40) of its own offset
 _KNOTS = 48
 
 
@@ -93,6 +94,7 @@ def fit_ranker(examples: Examples) -> Ranking:
     hits, score_logits = examples.hits.float(), features.boxes[:, :1]
     targets = torch.stack([hits.mean(dim=1), hits[:, 0]], dim=1)
 
+    # The network adds `changes` to the score's logit, so without evidence the score stays.
     def losses(changes: Tensor, rows: Tensor) -> Tensor:
         logits, expected = changes + score_logits[rows], targets[rows].expand_as(changes)
         each = binary_cross_entropy_with_logits(logits, expected, reduction="none")
@@ -117,6 +119,7 @@ def fit_intervals(ranking: Ranking, coverage: Coverage) -> tuple[LearntCalibrati
     growth = torch.cat([growth, growth[:, :2] + growth[:, 2:]], dim=1)  # (n, 6) with the sizes
 
     widths, outputs = _fit_scales(features, detections.labels, folds, growth)
+    # An error is a residual over the predicted scale on its side, inward or outward.
     signed = torch.stack([-growth, growth], dim=2)
     errors = (signed / scales_of(outputs.view(-1, 6, 2), features.sizes)).amax(dim=2)
     log_errors, groups = errors.clamp(min=1e-4).log(), groups_of(detections, examples.sizes)
@@ -139,7 +142,10 @@ def fit_intervals(ranking: Ranking, coverage: Coverage) -> tuple[LearntCalibrati
     shares = inside.all(dim=1).float() if coverage.joint else inside.float().mean(dim=1)
     # Boxes of one image are not independent, so their deviations add up before they are squared.
     deviations = torch.zeros(len(images)).index_add_(0, images, shares - shares.mean())
-    return calibration, float(deviations.norm() / len(images))
+    standard_error = float(deviations.norm() / len(shares))
+    # With few boxes that can be 0, but it is never less than for independent edges.
+    trials = len(shares) * (1 if coverage.joint else 4)
+    return calibration, max(standard_error, (coverage.level * (1 - coverage.level) / trials) ** 0.5)
 
 
 def _fit_scales(
@@ -148,6 +154,8 @@ def _fit_scales(
     """Fit both scales by quantile regression. Return the network and its held-out outputs."""
     relative = (growth / features.sizes).flatten()
     signed = torch.stack([-relative, relative], dim=1)
+    # Columns 4 and 5 are the width and the height. Each loss is divided by the object's true size,
+    # and by the typical residual, so that the prior is equally strong for every detector.
     true_sizes = (1 + growth[:, [4, 5] * 3] / features.sizes).clamp(min=0.5).flatten()
     weights = 1 / true_sizes / (0.1 * relative.abs().mean() + 1e-6)
 
@@ -162,7 +170,8 @@ def _fit_scales(
 def _group_offsets(errors: Tensor, groups: Tensor, count: int, level: float) -> Tensor:
     """Return (count, 6) offsets that move each group's quantile towards the quantile of all."""
     offsets = torch.zeros(count, errors.size(1))
-    for family in groups.T.repeat(2, 1) if len(errors) else ():  # twice, as the families overlap
+    # The size bands, the score bands and the classes are fitted in turn; twice, as they overlap.
+    for family in groups.T.repeat(2, 1) if len(errors) else ():
         pooled = (errors - offsets[groups].sum(dim=1)).quantile(level, dim=0)
         for group in family.unique():
             own = groups[family == group]

@@ -41,7 +41,7 @@ class StepSelector:
         gains = results[best] - self.mean_aps
         if helps := gains[0] >= max(_MIN_GAIN, gains[1:].std()):
             self.mean_aps = results[best]
-        verdict = f"kept, with {best}" if helps else "left out"
+        verdict = f"kept, with {best}" if helps else "left out, as that is not a clear gain"
         self.notes.append(f"{step}: {100 * gains[0]:+.2f} mAP; {verdict}.")
         return best if helps else None
 
