@@ -6,6 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - anyascii
+  - filelock
   - huggingface_hub
   - mmcv=2.1.0=cpu*
   - mmdet=3.3.0
@@ -19,3 +20,5 @@ dependencies:
   - safetensors
   - setuptools<80
   - tqdm
+  - pip:
+      - av>=14.2

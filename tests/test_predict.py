@@ -202,7 +202,7 @@ def test_an_interrupted_run_keeps_its_work_and_goes_on(demo_dir, tmp_path, monke
             raise KeyboardInterrupt
         return read_image(path)
 
-    monkeypatch.setattr("wlu_mmdet.apis.predict.job.read_image", interrupted_once)
+    monkeypatch.setattr("wlu_mmdet.datasets.image_pipeline.read_image", interrupted_once)
     capsys.readouterr()
     with pytest.raises(SystemExit, match="130"):
         predict(demo_dir, tmp_path / "out", *images, "--batch-size", 1)

@@ -25,7 +25,7 @@ from mmengine.structures import InstanceData
 
 from wlu_mmdet import MNMS, Predictor, WLURunner
 from wlu_mmdet.apis.predict.command import Output, predict_files
-from wlu_mmdet.apis.predict.job import Video
+from wlu_mmdet.apis.predict.video import read_frames
 from wlu_mmdet.datasets.pipelines import innermost
 from wlu_mmdet.engine.configs.files import copy_config, load_config
 from wlu_mmdet.engine.data import labelled_images
@@ -65,7 +65,7 @@ def files(cfg: Config, checkpoint: str, folder: Path) -> Rows:
     stock.model = stock_detector(cfg, checkpoint, CPU)
 
     def theirs(path: Path, pictures: bool) -> None:
-        inputs = list(Video(path)) if path == film else str(path)
+        inputs = [frame.pixels for frame in read_frames(path)] if path == film else str(path)
         options = dict(no_save_vis=not pictures, no_save_pred=path == film)  # it needs a file name
         stock(inputs, out_dir=str(folder / "stock"), **options)
 

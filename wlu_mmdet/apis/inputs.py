@@ -42,16 +42,21 @@ class Inputs:
     cfg_options: Mapping[str, Any] | None = None
     device: str | None = None
     engine: str = "auto"
+    rename: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         if is_results_file(self.model):
             if not self.labels:
                 raise ValueError(f"{self.model} needs the COCO labels of its images.")
             options = {k: getattr(self, k) for k in ("config", "split", "cfg_options", "device")}
-            refuse_options("a results file", **options, engine=self.engine != "auto")
+            refuse_options(
+                "a results file", **options, engine=self.engine != "auto", map=self.rename
+            )
             return
         register()
         if not self.labels:
             if self.config is None:
                 raise ValueError("Give labels, or a config that names the data.")
-            refuse_options("a config's own data", images=self.images, split=self.split)
+            refuse_options(
+                "a config's own data", images=self.images, split=self.split, map=self.rename
+            )

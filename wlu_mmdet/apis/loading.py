@@ -16,7 +16,7 @@ from mmengine.runner import CheckpointLoader
 from ..core.files import replacing, require_free, write_text
 from ..datasets.labels import require_same_order
 from ..datasets.pipelines import configured_classes
-from ..engine.configs.files import copy_config, load_config
+from ..engine.configs.files import copy_config, load_config, require_mmdet_3
 from ..engine.configs.stored import stored_config
 from ..engine.configs.text import config_text
 from ..engine.devices import usable_device
@@ -65,6 +65,7 @@ def load(
     else:
         cfg = copy_config(config if isinstance(config, Config) else load_config(config))
     cfg.merge_from_dict(dict(cfg_options or {}))
+    require_mmdet_3(cfg)
     cfg = plugin_config(cfg)
     require_same_order(stored_classes(stored), configured_classes(cfg))
 
@@ -96,6 +97,8 @@ def plugin_config(cfg: Config) -> Config:
     cfg.model = as_wlu_detector(cfg.model)
     cfg.model.test_cfg = with_keys(cfg.model.get("test_cfg") or {})
     cfg.setdefault("runner_type", "WLURunner")
+    visualizer = dict(type="WLUVisualizer", vis_backends=[dict(type="LocalVisBackend")])
+    cfg.visualizer = cfg.get("visualizer") or visualizer  # which `DetInferencer` needs
     imports = cfg.get("custom_imports", {}).get("imports", [])
     imports = [imports] if isinstance(imports, str) else imports
     cfg.custom_imports = dict(imports=list(dict.fromkeys([*imports, "wlu_mmdet"])))

@@ -6,16 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
 
-import cv2
 import numpy as np
 import torch
-from mmcv.transforms import Compose
 from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.structures import InstanceData
 
-from ..datasets.images import read_image
-from ..datasets.pipelines import inference_pipeline, resizing_steps
+from ..datasets.image_pipeline import ImagePipeline
 from ..engine.inference import Network
 from ..models.loading import class_counts
 from ..models.validity import checksum_of, embed_calibrator
@@ -29,7 +26,8 @@ ImageLike = str | Path | np.ndarray
 class Predictor:
     """A trained model, ready for image files or (H, W, 3) BGR arrays.
 
-    Several threads may share one.
+    Images go through the config's own test pipeline. If that has a special loader, an array stands
+    for what the loader gives. Several threads may share one predictor.
 
     Args:
         checkpoint: From ``wlu`` or from training. No code in it is run.
@@ -69,10 +67,9 @@ class Predictor:
             self.model.test_cfg = with_keys(self.model.test_cfg, intervals=intervals)
         count = max((count for _, count in class_counts(self.model)), default=0)
         self.classes = self.model.classes or tuple(f"class {label}" for label in range(count))
-        self._to_float32 = any(
-            step.get("to_float32") for step in inference_pipeline(self.model.cfg)
-        )
-        self._resize = Compose(resizing_steps(self.model.cfg))
+        self.pipeline = ImagePipeline(self.model.cfg)
+        if engine == "auto" and not self.pipeline.reads_bgr:
+            engine = "torch"  # without an image, the loader's channels are unknown
         self.network = Network(self.model, engine, self._example)
         self.engine = self.network.engine
 
@@ -108,20 +105,10 @@ class Predictor:
         return [results[index] for index in range(len(images))]
 
     def prepare(self, image: ImageLike) -> dict[str, Any]:
-        """Read and resize one image. A call takes the result in the place of the image."""
-        pixels = image if isinstance(image, np.ndarray) else read_image(image)
-        if pixels.ndim != 3 or pixels.shape[2] != 3:
-            raise ValueError(f"An array must be (H, W, 3) in BGR order, not {pixels.shape}.")
-        if pixels.dtype != np.uint8 and (0 < pixels.max() <= 1 or pixels.max() > 256):
-            raise ValueError(f"An array must span 0..255, but this one ends at {pixels.max():g}.")
-        pixels = pixels.astype(np.float32) if self._to_float32 else pixels
-        shape = pixels.shape[:2]
-        image_info = dict(img=pixels, ori_shape=shape, img_shape=shape, scale_factor=(1, 1))
-        try:
-            return self._resize(image_info)
-        except cv2.error:
-            cause = f"An image of {shape[1]} x {shape[0]} is too thin to be resized for this model."
-            raise ValueError(cause) from None
+        """Run the config's test pipeline on one image. A call takes the result in its place."""
+        if isinstance(image, np.ndarray):
+            return self.pipeline.transform(self.pipeline.load_array(image))
+        return self.pipeline.transform(self.pipeline.load_file(image))
 
     def identity(self) -> str:
         """Return a text that changes with the weights, the calibration and the settings."""
@@ -131,7 +118,8 @@ class Predictor:
 
     def _example(self) -> torch.Tensor:
         noise = np.random.default_rng(0).integers(256, size=(240, 320, 3), dtype=np.uint8)
-        return self.model.data_preprocessor(_collated([self.prepare(noise)]))["inputs"]
+        prepared = self.pipeline.transform(self.pipeline.load_frame(noise))
+        return self.model.data_preprocessor(_collated([prepared]))["inputs"]
 
     def _detect(self, prepared: Sequence[dict], suppress: bool) -> list[InstanceData]:
         detector, plan = self.network.current()

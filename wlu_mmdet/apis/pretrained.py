@@ -10,6 +10,7 @@ from ..engine.safe_loading import load_file
 
 DETR = "detr-resnet-50"
 DETR_CALIBRATION = Path(__file__).with_name(f"{DETR}.calibration")
+_REVISION = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"  # the weights that it was fitted for
 
 # From the names of Hugging Face's DETR to MMDetection's, applied in this order.
 _RENAMES = {
@@ -38,10 +39,14 @@ _CLASS_ROWS = sorted(set(range(92)) - {0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83
 def detr_weights() -> dict[str, Tensor]:
     """Return the weights of ``facebook/detr-resnet-50`` with MMDetection's parameter names."""
     from huggingface_hub import hf_hub_download
+    from safetensors import SafetensorError
     from safetensors.torch import load_file as load_safetensors
 
     try:
-        original = load_safetensors(hf_hub_download(f"facebook/{DETR}", "model.safetensors"))
+        file = hf_hub_download(f"facebook/{DETR}", "model.safetensors", revision=_REVISION)
+        original = load_safetensors(file)
+    except SafetensorError as error:
+        raise OSError(f"{Path(file).resolve()} is a broken download. Delete it.") from error
     except OSError as error:
         cause = f"{DETR} has to be downloaded from huggingface.co once, and that failed."
         raise ConnectionError(f"{cause} Is there a network?") from error

@@ -35,12 +35,27 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--level": dict(
         type=float, help="the coverage of the intervals; by default 0.9, or as calibrated"
     ),
+    "--map": dict(
+        _NAMES, dest="rename", metavar="LABEL=CLASS", help="the model's name for a labelled class"
+    ),
     "--overwrite": dict(_FLAG, help="replace earlier results"),
     "--split": dict(
         choices=["train", "val", "test"], help="the split to use; by default val, or else test"
     ),
     "--traceback": dict(_FLAG, help="show the traceback of an error"),
 }
+
+
+class _StoreOnce(argparse.Action):
+    """Store an option's value. argparse's own action would silently keep the last of several."""
+
+    is_given = False
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        if self.is_given and getattr(namespace, self.dest) != values:
+            parser.error(f"{option} is given twice, but takes only one value")
+        self.is_given = True
+        setattr(namespace, self.dest, values)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -52,6 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     def add_verb(name: str, text: str, shared: str, out: str | None = "DIR", **options: Any) -> Any:
         """Add a verb with some shared options, and return its ``add_argument``."""
         verb = verbs.add_parser(name, help=text, description=text, usage=options.pop("usage", None))
+        verb.register("action", None, _StoreOnce)
         if out:
             kind = "the folder" if out == "DIR" else "the file"
             text = f"{kind} to write" + "; by default, %(default)s" * bool(options)
@@ -97,7 +113,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="the class names, one on each line",
     )
 
-    shared = "--level --joint --images --split --config --cfg-options --device --engine"
+    shared = "--level --joint --images --split --map --config --cfg-options --device --engine"
     for name, text in (
         ("calibrate", "fit probabilities, and intervals with a stated coverage"),
         ("upgrade", "raise a trained detector's mAP, and calibrate it"),
@@ -128,14 +144,18 @@ def build_parser() -> argparse.ArgumentParser:
     formats = ["json", "coco", "yolo", "csv"]
     add(
         "--format",
+        dest="formats",
+        action="append",
         choices=formats,
-        default="json",
-        help="a format to write beside predictions.json",
+        default=[],
+        help="a format to write beside predictions.json; may be repeated",
     )
     add("--no-pictures", dest="pictures", action="store_false", help="draw nothing")
 
     text = "measure accuracy and coverage on labelled images, and look for wrong labels"
-    add = add_verb("evaluate", text, "--calibration --images --split --config --device --engine")
+    add = add_verb(
+        "evaluate", text, "--calibration --images --split --map --config --device --engine"
+    )
     add("model", help=_MODEL)
     add("labels", type=Path, help=_LABELS)
     add(

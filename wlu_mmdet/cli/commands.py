@@ -19,6 +19,10 @@ def run(verb: str, **given: Any) -> None:
     """Run a verb with the arguments that were given. The others keep their functions' defaults."""
     warnings.filterwarnings("ignore", ".*torch.(meshgrid|cuda.amp)")  # MMDetection's own calls
     options = {name: value for name, value in given.items() if value is not None}
+    if pairs := options.get("rename"):
+        if not all("=" in pair for pair in pairs):
+            raise ValueError("--map takes LABEL=CLASS, as in --map aeroplane=airplane.")
+        options["rename"] = dict(pair.rsplit("=", 1) for pair in pairs)
     needs_model = verb not in ("calibrate", "upgrade", "evaluate", "predict")
     if needs_model or "device" in options or "cfg_options" in options:
         register()
@@ -98,7 +102,7 @@ def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
 
     # Two thirds of DETR's detections over 0.3 match nothing.
     score_thr = options.pop("score_thr", 0.9 if model == _DETR else 0.3)
-    output = Output(out, score_thr, *map(options.pop, ("format", "pictures", "overwrite")))
+    output = Output(out, score_thr, *map(options.pop, ("formats", "pictures", "overwrite")))
     calibration, images = options.pop("calibration", None), options.pop("images", None)
     if is_results_file(model):
         coverage = {name: options.pop(name, None) for name in ("level", "joint")}
@@ -113,6 +117,7 @@ def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
         from ..engine.inference import engine_for_job
 
         candidates, engine = options.pop("candidates"), options.pop("engine")
+        refuse_options("--no-pictures", candidates=candidates and not output.pictures)
 
         def make_predictor(images: int) -> Predictor:
             return Predictor(model, engine=engine_for_job(engine, images), **options)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from filelock import FileLock, Timeout
 
 
 @contextlib.contextmanager
@@ -27,6 +28,18 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder, or raise ``FileExistsError`` if one is writing into it."""
+    require_free(folder / ".lock", overwrite=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"Another run writes into {folder}. Choose another --out.") from None
+    with lock:
+        yield
 
 
 def remove_abandoned_files(folder: Path) -> None:

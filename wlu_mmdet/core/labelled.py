@@ -20,6 +20,7 @@ class LabelledBoxes:
     boxes: BoxTable  # of CPU tensors
     sizes: ImageSizes
     objects: BoxTable  # of NumPy arrays
+    undefined: tuple[int, ...] = ()  # classes that the labels do not define, so cannot judge
 
     def __len__(self) -> int:
         """Return the number of images."""
@@ -36,13 +37,34 @@ class LabelledBoxes:
         boxes = self.boxes.replace(images=numbers[self.boxes.images])
         objects = self.objects.replace(images=numbers.numpy()[self.objects.images])
         sizes = ImageSizes(*(values[chosen] for values in self.sizes))
-        return LabelledBoxes(boxes[boxes.images >= 0], sizes, objects[objects.images >= 0])
+        boxes, objects = boxes[boxes.images >= 0], objects[objects.images >= 0]
+        return replace(self, boxes=boxes, sizes=sizes, objects=objects)
+
+    def judged(self) -> BoxTable:
+        """Return the boxes of the classes that the labels define. ``rows`` index ``self.boxes``."""
+        boxes = self.boxes.replace(rows=self.boxes.indices())
+        if not self.undefined:
+            return boxes
+        return boxes[~torch.isin(boxes.labels, torch.tensor(self.undefined))]
 
     def match(self, ious: Sequence[float] = COCO_IOUS, area: str = "all") -> Matches:
-        """Match the boxes to the objects. The matched table's ``rows`` index ``self.boxes``."""
-        limits = self.sizes.limits[self.boxes.images]
-        detections = self.boxes.replace(limits=limits, rows=self.boxes.indices())
+        """Match the :meth:`judged` boxes to the objects."""
+        boxes = self.judged()
+        detections = boxes.replace(limits=self.sizes.limits[boxes.images])
         return match(detections.numpy(), self.objects, ious, area)
+
+    def refuse_pre_labels(self) -> None:
+        """Raise ``ValueError`` if the labels are copies of these boxes, such as pre-labels."""
+        boxes, objects = self.match([0.5]).pairs()
+        distances = np.abs(boxes.bboxes - objects.bboxes).max(axis=1, initial=0)
+        # Some tools round to whole pixels. A good detector also comes that close, but not always.
+        exact, rounded = (int((distances <= limit).sum()) for limit in (0.02, 0.501))
+        if exact > len(distances) / 3 or rounded > max(0.9 * len(distances), 20):
+            raise ValueError(
+                f"{rounded:,} of {len(distances):,} labels are the detector's own boxes, to within "
+                "half a pixel. Intervals from such pre-labels would be far too narrow. Calibrate "
+                "on boxes that were drawn without this detector."
+            )
 
     def mean_ap(self) -> float:
         """Return COCO's mAP, between 0 and 1."""

@@ -23,6 +23,7 @@ _FAULT_RATE = 0.01  # the prior probability that a label has a given kind of fau
 _MIN_SCORE = 5 * _FAULT_RATE  # below this, a label is no more suspect than one at random
 _MIN_CHANCE, _MAX_DETECTIONS = 0.02, 300  # limit the detections that are compared with the labels
 _MIN_LABELS, _PRIOR = 30, 3.0
+_SAME_BOX = 0.9  # the IoU above which two labels are of one object
 
 Rows = dict[str, np.ndarray]  # training examples: `features`, `kinds`, and what a suspect needs
 
@@ -52,11 +53,28 @@ def find_suspects(detections: BoxTable, objects: BoxTable, limits: np.ndarray) -
     rng, of_labels, of_detections = np.random.default_rng(0), [], []
     labels = objects.labels[~objects.crowd]
     classes = (labels, np.unique(labels))  # to draw a wrong class by its frequency, or evenly
+    doubles: list[Suspect] = []
     for image, (found, labelled) in enumerate(_by_image(detections, objects, len(limits))):
+        doubles += _double_labels(image, found, labelled)
         of_labels.append(_label_rows(image, found, labelled, limits[image], classes, rng))
         of_detections.append(_detection_rows(image, found, labelled))
     suspects = [*_label_faults(_joined(of_labels)), *_missing_objects(_joined(of_detections))]
+    listed = [(each.image, each.box) for each in doubles]
+    suspects = doubles + [each for each in suspects if (each.image, each.box) not in listed]
     return sorted(suspects, key=lambda suspect: -suspect.score)
+
+
+def _double_labels(image: int, found: BoxTable, labelled: BoxTable) -> Iterator[Suspect]:
+    """Yield each label on the same box as one of another class, which the detector prefers."""
+    labelled = labelled[~labelled.crowd]
+    boxes, labels = labelled.bboxes, labelled.labels
+    fits = (_overlaps(boxes, found.bboxes)[0] >= 0.5) & (labels[:, None] == found.labels)
+    support = (fits * found.scores).max(axis=1)
+    rivals = (_overlaps(boxes, boxes)[0] > _SAME_BOX) & (labels[:, None] != labels)
+    for row, other in zip(*np.nonzero(rivals & (support[:, None] < support)), strict=True):
+        box, chance = boxes[row].tolist(), float(support[other] * (1 - support[row]))
+        if chance > _MIN_SCORE:
+            yield Suspect(image, KINDS[1], chance, int(labels[row]), box, int(labels[other]), box)
 
 
 def _by_image(

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,14 @@ class WLUDataset(CocoDataset):
             all XML files of the dataset.
         ignore_classes: Classes whose boxes become ignore regions for every class.
         omit_classes: Classes whose boxes are treated as background, without a warning.
+        rename_classes: For names in the labels, the config's class that they mean.
+        stretch_deep_images: Replace ``LoadImageFromFile`` with ``LoadImageAnyDepth``.
         fuse_transforms: Run YOLOv3's stock augmentation in one pass; see ``FusedAugmentation``.
         defer_gain: As for ``FusedAugmentation``. ``WLURunner`` sets it, and applies the gain.
+
+    Attributes:
+        undefined_labels: The indices of the config's classes that the labels do not define.
+        notes: What was mended or left out, as sentences.
     """
 
     def __init__(
@@ -46,16 +52,18 @@ class WLUDataset(CocoDataset):
         voc_origin: int | None = None,
         ignore_classes: Sequence[str] = (),
         omit_classes: Sequence[str] = (),
+        rename_classes: Mapping[str, str] | None = None,
+        stretch_deep_images: bool = True,
         fuse_transforms: bool = True,
         defer_gain: bool = False,
         data_prefix: dict | None = None,
         **kwargs: Any,
     ) -> None:
         self.split, self.part, self.voc_origin = split, part, voc_origin
-        self.ignore_classes, self.omit_classes = ignore_classes, omit_classes
+        self.class_options = (ignore_classes, omit_classes, rename_classes)
         self._no_images: LabelError | None = None
         super().__init__(*args, data_prefix=data_prefix or dict(img=""), **kwargs)
-        for i, step in enumerate(self.pipeline.transforms):
+        for i, step in enumerate(self.pipeline.transforms if stretch_deep_images else ()):
             if type(step) is LoadImageFromFile and step.color_type == "color":
                 self.pipeline.transforms[i] = LoadImageAnyDepth(
                     to_float32=step.to_float32, backend_args=step.backend_args
@@ -80,15 +88,16 @@ class WLUDataset(CocoDataset):
         # Evaluation works without the images, so their absence is an error only when one is loaded.
         all_have_sizes = all(image.size for image in labels.images)
         if any(Path(path).is_file() for path in paths) or not all_have_sizes:
-            inspect_images(labels, paths)
+            paths = inspect_images(labels, paths)
         elif paths and not self.backend_args and "://" not in prefix:
             cause = f"{paths[0]} does not exist, nor does any other of its images."
             self._no_images = LabelError(labels.source, labels.images[0].name, cause)
 
         classes = self.metainfo["classes"]
-        class_map = match_classes(labels, classes, self.ignore_classes, self.omit_classes)
-        notes = [f"{self.ann_file}: {count} {note}." for note, count in labels.notes.items()]
-        for line in notes + labels.remarks:
+        class_map = match_classes(labels, classes, *self.class_options)
+        self.undefined_labels = class_map.undefined()
+        self.notes = [f"{self.ann_file}: {count} {note}." for note, count in labels.notes.items()]
+        for line in self.notes + labels.remarks:
             print_log(line, "current", logging.WARNING)
         low, high = self.part
         return [

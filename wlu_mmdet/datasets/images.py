@@ -36,6 +36,13 @@ def decode_image(data: bytes, path: str | Path) -> np.ndarray:
         image = None
     if image is None:
         raise ValueError(f"{path} is not an image that OpenCV reads, or is damaged.")
+    return as_bgr(image)
+
+
+def as_bgr(image: np.ndarray) -> np.ndarray:
+    """Return an image of any depth and channels as (H, W, 3) values in [0, 255]."""
+    image = np.atleast_3d(image)
+    image = image[..., :3] if image.shape[2] >= 3 else image[..., 0]
     if image.dtype != np.uint8:
         image = _stretch_contrast(image)
     return image if image.ndim == 3 else cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)

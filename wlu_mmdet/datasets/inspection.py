@@ -1,16 +1,18 @@
 """Check labels against their image files, and apply EXIF rotations to the boxes."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image, UnidentifiedImageError
 
 from .images import read_image
-from .labels import Box, LabelError, LabelledImage, Labels, drop_stray_boxes
+from .labels import Box, LabelError, LabelledImage, Labels, are_many, drop_stray_boxes, left_out
 
 _ORIENTATION = 0x0112
+_SIZE_TOLERANCE = 3  # pixels; tools round differently when they resize
 _ENDINGS = dict(JPEG=b"\xff\xd9", PNG=b"IEND\xaeB`\x82")
 
 
@@ -24,7 +26,7 @@ class _Header(NamedTuple):
         return self.stored[::-1] if self.orientation > 4 else self.stored
 
 
-def inspect_images(labels: Labels, paths: Sequence[str | Path]) -> None:
+def inspect_images(labels: Labels, paths: Sequence[Any], keep_all: bool = False) -> list[Any]:
     """Check the image files, and convert ``labels`` in place to pixels of the displayed images.
 
     The boxes of an EXIF-rotated image are rotated too if the labels give the image's size before
@@ -34,18 +36,18 @@ def inspect_images(labels: Labels, paths: Sequence[str | Path]) -> None:
     Args:
         labels: The labels to check and update.
         paths: The file of each of ``labels.images``.
+        keep_all: Raise an error rather than leave out any image.
+
+    Returns:
+        The paths of the images that remain. A few that are missing, or of another size than the
+        labels say, are left out.
 
     Raises:
-        LabelError: If an image is missing, truncated, or of another size than the labels say.
+        LabelError: If many images would be left out, or if one is damaged.
     """
-    headers = [_header(labels, *pair) for pair in zip(labels.images, paths, strict=True)]
+    paths, headers = _usable_images(labels, paths, keep_all)
     frames = set()
     for image, header in zip(labels.images, headers, strict=True):
-        if image.size not in (None, header.stored, header.shown):
-            labelled, actual = ("{} x {}".format(*size) for size in (image.size, header.shown))
-            raise LabelError(
-                labels.source, image.name, f"it is {actual}, but the labels say {labelled}."
-            )
         if image.size and header.stored != header.shown:
             frames.add("stored" if image.size == header.stored else "shown")
 
@@ -69,6 +71,36 @@ def inspect_images(labels: Labels, paths: Sequence[str | Path]) -> None:
     labels.relative = False
     if unsized:
         drop_stray_boxes(labels)
+    return paths
+
+
+def _usable_images(
+    labels: Labels, paths: Sequence[Any], keep_all: bool
+) -> tuple[list[Any], list[_Header]]:
+    """Remove the unusable images from ``labels``. Return the paths and headers of the others."""
+    usable, causes = [], []
+    for image, path in zip(labels.images, paths, strict=True):
+        if not Path(path).exists():
+            causes.append((image.name, f"{path} does not exist."))
+            continue
+        header = _header(labels, image, path)
+        sizes = (header.shown, header.stored)
+        if image.size and image.size not in sizes:
+            close = [size for size in sizes if math.dist(size, image.size) < _SIZE_TOLERANCE]
+            if not close:
+                labelled, actual = ("{} x {}".format(*size) for size in (image.size, header.shown))
+                causes.append((image.name, f"it is {actual}, but the labels say {labelled}."))
+                continue
+            image.size = close[0]
+            labels.notes["images a pixel or two off their stated size"] += 1
+        usable.append((image, path, header))
+    if causes and (keep_all or are_many(len(causes), len(paths))):
+        name, cause = causes[0]
+        count = f"{len(causes):,} of {len(paths):,} images cannot be used."
+        raise LabelError(labels.source, name, f"{cause} {count}")
+    labels.notes += left_out("images that are missing or of another size", [n for n, _ in causes])
+    labels.images = [image for image, _, _ in usable]
+    return [path for _, path, _ in usable], [header for _, _, header in usable]
 
 
 def _header(labels: Labels, image: LabelledImage, path: str | Path) -> _Header:
@@ -89,8 +121,6 @@ def _header(labels: Labels, image: LabelledImage, path: str | Path) -> _Header:
         return header._replace(
             stored=(height, width) if header.orientation > 4 else (width, height)
         )
-    except FileNotFoundError:
-        raise LabelError(labels.source, image.name, f"{path} does not exist.") from None
     except Image.DecompressionBombError as error:
         raise LabelError(labels.source, image.name, f"{error} Cut it into tiles.") from None
     except ValueError as error:

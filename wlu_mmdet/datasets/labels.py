@@ -4,7 +4,7 @@ import difflib
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +62,20 @@ class Labels:
         return Counter(box.name for image in self.images for box in image.boxes)
 
 
+def are_many(broken: int, total: int) -> bool:
+    """Return whether so many broken records suggest a fault of the whole file.
+
+    That is over a twentieth of them. A small file may have three, if that is at most a quarter.
+    """
+    return broken > max(total / 20, min(3, total / 4))
+
+
+def left_out(what: str, names: Sequence[str]) -> Counter[str]:
+    """Return the note on some records that were left out, with the first few of their names."""
+    listed = ", ".join(list(dict.fromkeys(names))[:5]) + ", ..." * (len(set(names)) > 5)
+    return +Counter({f"{what}, left out ({listed})": len(names)})
+
+
 def checked_box(values: Sequence[Any], file: str | Path, record: str) -> list[float]:
     """Return x, y, width and height as numbers, or raise ``LabelError``."""
     try:
@@ -70,8 +84,6 @@ def checked_box(values: Sequence[Any], file: str | Path, record: str) -> list[fl
             raise ValueError
     except (TypeError, ValueError, OverflowError):
         raise LabelError(file, record, f"the box {values!r} is not four numbers.") from None
-    if width < 0 or height < 0:
-        raise LabelError(file, record, f"the box has a negative size, {width:g} x {height:g}.")
     return numbers
 
 
@@ -98,14 +110,15 @@ def enclosing_box(box: Box, rotation: Any, file: str | Path, record: str) -> Box
 
 
 def drop_stray_boxes(labels: Labels) -> None:
-    """Remove duplicate boxes, empty boxes and boxes outside their image, in place.
+    """Remove duplicate boxes, and boxes that are empty, inverted or outside their image, in place.
 
     Raises:
-        LabelError: If the boxes look normalised or like x1, y1, x2, y2, or if more than 5% of
-            them lie outside their image.
+        LabelError: If the boxes look normalised or like x1, y1, x2, y2, or if many of them are
+            inverted or outside their image.
     """
     total = normalised = overflowing = 0
     outside: list[str] = []
+    inverted: list[str] = []
     may_be_corners = True
     for image in labels.images:
         if image.size is None:
@@ -117,7 +130,9 @@ def drop_stray_boxes(labels: Labels) -> None:
             normalised += x + width <= 1.5 and y + height <= 1.5
             overflowing += x + width > 1.1 * right or y + height > 1.1 * bottom
             may_be_corners &= width >= x and height >= y
-            if not (width and height):
+            if width < 0 or height < 0:
+                inverted.append(image.name)
+            elif not (width and height):
                 labels.notes["boxes of zero size, left out"] += 1
             elif x >= right or y >= bottom or x + width <= 0 or y + height <= 0:
                 outside.append(image.name)
@@ -127,12 +142,16 @@ def drop_stray_boxes(labels: Labels) -> None:
         if repeats := len(kept) - len(image.boxes):
             labels.notes["repeated boxes, left out"] += repeats
 
+    if are_many(len(inverted), total):
+        cause = f"a box has a negative size, as {len(inverted)} of {total} have."
+        raise LabelError(labels.source, inverted[0], cause)
+    labels.notes += left_out("boxes of negative size", inverted)
     if normalised > total / 2:
         raise LabelError(labels.source, "", "its boxes are normalised to 0..1, but must be pixels.")
     if may_be_corners and total >= 10 and overflowing > total / 10:
         cause = "its boxes look like x1, y1, x2, y2, but must be x, y, width, height."
         raise LabelError(labels.source, "", cause)
-    if len(outside) > total / 20:
+    if are_many(len(outside), total):
         cause = f"a box lies outside the image, as {len(outside)} of {total} do. Was it resized?"
         raise LabelError(labels.source, outside[0], cause)
     labels.notes += Counter({"boxes outside their image, left out": len(outside)})
@@ -150,6 +169,10 @@ class ClassMap:
     places: dict[str, int]  # class name -> index in the config's classes
     ignored: set[str]  # the classes whose boxes are ignore regions
     count: int  # the number of classes in the config
+
+    def undefined(self) -> tuple[int, ...]:
+        """Return the indices of the config's classes that the file does not define."""
+        return tuple(sorted(set(range(self.count)) - set(self.places.values())))
 
     def boxes(self, image: LabelledImage) -> Iterator[tuple[Box, int]]:
         """Yield (box, class index). A box of an ignored class is a crowd box of every class."""
@@ -178,7 +201,11 @@ def instances_of(image: LabelledImage, class_map: ClassMap, min_size: float = 0)
 
 
 def match_classes(
-    labels: Labels, classes: Sequence[str], ignore: Sequence[str] = (), omit: Sequence[str] = ()
+    labels: Labels,
+    classes: Sequence[str],
+    ignore: Sequence[str] = (),
+    omit: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
 ) -> ClassMap:
     """Match the class names of a label file to the classes of a config.
 
@@ -187,6 +214,7 @@ def match_classes(
         classes: The config's class names.
         ignore: Classes whose boxes become ignore regions.
         omit: Classes whose boxes are dropped without a warning.
+        rename: For names in the file, the config's class that they mean.
 
     Returns:
         The mapping. It lacks the file's classes that are not in ``classes``.
@@ -203,8 +231,11 @@ def match_classes(
         raise ValueError(f"The class {both[0]!r} cannot be both trained on and left out.")
     counts = {n: count for n, count in labels.class_counts().items() if name_key(n) not in excluded}
     places = {}
+    meanings = {name_key(name): meant for name, meant in (rename or {}).items()}
     for name in labels.category_ids:
-        found = [name] if name in classes else [c for c in classes if name_key(c) == name_key(name)]
+        meant = meanings.get(name_key(name), name)
+        found = [c for c in classes if name_key(c) == name_key(meant)]
+        found = [meant] if meant in classes else found
         if len(found) > 1:
             raise LabelError(labels.source, f"class {name!r}", f"it could be any of {found}.")
         if found:
@@ -213,7 +244,8 @@ def match_classes(
     unmatched = [name for place, name in enumerate(classes) if place not in places.values()]
     for name in sorted(counts.keys() - places.keys()):
         if close := difflib.get_close_matches(name, unmatched, n=1, cutoff=0.8):
-            cause = f"the config lacks it, but has {close[0]!r}. Use the same spelling in both."
+            cause = f"the config lacks it, but has {close[0]!r}. Use the same spelling in both,"
+            cause += " or name it in the dataset's rename_classes or omit_classes."
             raise LabelError(labels.source, f"class {name!r}", cause)
         labels.notes[f"boxes of {name!r}, which the config lacks, left out"] = counts[name]
     if counts and not counts.keys() & places.keys():

@@ -6,6 +6,8 @@ from typing import Any
 
 from mmengine.config import Config, ConfigDict
 
+LOADERS = ("LoadImageFromFile", "LoadImageAnyDepth")
+
 
 def leaves(settings: ConfigDict) -> list[ConfigDict]:
     """Return the dataset configs of a dataloader, without wrappers such as ``ConcatDataset``."""
@@ -28,6 +30,33 @@ def inference_loader(cfg: Config) -> ConfigDict:
 def inference_pipeline(cfg: Config) -> list[ConfigDict]:
     """Return the transforms that the config applies to a test image."""
     return innermost(inference_loader(cfg)).pipeline
+
+
+def image_steps(cfg: Config) -> list[ConfigDict]:
+    """Return the test pipeline's loader and transforms, without annotations and packing."""
+    others = r"Load\w*(Annotations|Proposals)|\bPack"
+    steps = [step for step in inference_pipeline(cfg) if not re.search(others, str(step["type"]))]
+    if not steps or _type_of(steps[0]) in ("LoadImageFromNDArray", "InferencerLoader"):
+        return [ConfigDict(*steps[:1], type="LoadImageFromFile"), *steps[1:]]
+    return steps
+
+
+def reads_bgr(cfg: Config) -> bool:
+    """Return whether the test pipeline's loader gives an 8-bit image's BGR pixels unchanged."""
+    is_known = _type_of(image_steps(cfg)[0]) in LOADERS
+    defaults = dict(color_type="color", imdecode_backend="cv2")
+    return is_known and all(defaults.get(k) == v for k, v in loading_options(cfg).items())
+
+
+def stretches_deep_images(cfg: Config) -> bool:
+    """Return whether the test dataset stretches 16-bit images; see ``decode_image``."""
+    dataset = innermost(inference_loader(cfg))
+    by_dataset = _type_of(dataset) == "WLUDataset" and dataset.get("stretch_deep_images", True)
+    return by_dataset or _type_of(image_steps(cfg)[0]) == "LoadImageAnyDepth"
+
+
+def _type_of(settings: ConfigDict) -> str:
+    return str(settings.get("type")).rpartition(".")[2]  # without its scope
 
 
 def resizing_steps(cfg: Config) -> list[ConfigDict]:

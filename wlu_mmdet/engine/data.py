@@ -1,7 +1,7 @@
 """Load a config's labelled images with its test pipeline."""
 
 import copy
-import filecmp
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,9 @@ from mmengine.registry import init_default_scope
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ..datasets.pipelines import inference_loader, innermost, leaves
+from ..core.files import digest
+from ..datasets.pipelines import inference_loader, innermost, leaves, stretches_deep_images
+from .class_order import relabel_by_name
 from .logs import quietly
 
 
@@ -23,6 +25,8 @@ def labelled_images(cfg: Config, split: str) -> BaseDataset:
     if not (loader := cfg.get(f"{split}_dataloader")):
         raise ValueError(f"The config has no {split}_dataloader.")
     parts = [_build_dataset(cfg, split, settings) for settings in leaves(loader)]
+    for part in parts:
+        relabel_by_name(part)
     files = ", ".join(dict.fromkeys(str(part.ann_file) for part in parts))
     if not sum(map(len, parts)):
         raise ValueError(f"{files} has no usable images.")
@@ -33,7 +37,22 @@ def labelled_images(cfg: Config, split: str) -> BaseDataset:
     joined, infos = parts[0], [part.get_data_info(i) for part in parts for i in range(len(part))]
     joined.data_list = list({info["img_path"]: info for info in infos}.values())
     joined.serialize_data, joined.ann_file = False, files
+    # A class can be judged only if every image is labelled for it.
+    undefined = {label for part in parts for label in getattr(part, "undefined_labels", ())}
+    joined.undefined_labels = tuple(sorted(undefined))
     return joined
+
+
+def notes_on(images: BaseDataset) -> list[str]:
+    """Return sentences on the records and the classes that a dataset leaves out."""
+    notes = [note for note in getattr(images, "notes", ()) if "left out" in note]
+    classes = images.metainfo["classes"]
+    if names := [repr(classes[label]) for label in getattr(images, "undefined_labels", ())]:
+        notes.append(
+            f"The labels do not define {len(names)} of the model's classes, such as "
+            f"{', '.join(names[:3])}. Their detections are neither judged nor fitted."
+        )
+    return notes
 
 
 def _build_dataset(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset:
@@ -44,6 +63,8 @@ def _build_dataset(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset
             type="WLUDataset", metainfo=settings.get("metainfo", test_dataset.get("metainfo"))
         )
     settings.pipeline = test_dataset.pipeline
+    if settings.type == "WLUDataset":
+        settings.stretch_deep_images = stretches_deep_images(cfg)
     try:
         with quietly():
             return DATASETS.build(settings)
@@ -53,13 +74,13 @@ def _build_dataset(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset
 
 
 def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) -> list[Path]:
-    """Return the paths of the ``images`` that are also in ``datasets``, by name and content."""
+    """Return the paths of the ``images`` that are also in ``datasets``, under any name."""
 
     def paths(dataset: BaseDataset) -> Iterator[Path]:
         files = (Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset)))
         return filter(Path.is_file, files)
 
-    known = defaultdict(list)  # by name, so that few files are ever compared
+    known = defaultdict(list)  # by size, so that few files are ever read
     for settings in datasets:
         try:
             dataset = _build_dataset(cfg, "train", ConfigDict(settings))
@@ -68,12 +89,13 @@ def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) ->
             print(f"{source} cannot be read, so overlap with it was not checked.", file=sys.stderr)
             continue
         for path in paths(dataset):
-            known[path.resolve().name].append(path)
-    return [
-        path
-        for path in paths(images)
-        if any(filecmp.cmp(path, other, shallow=False) for other in known[path.resolve().name])
-    ]
+            known[path.stat().st_size].append(path)
+
+    @functools.cache
+    def contents(size: int) -> set[str]:
+        return set(map(digest, known[size]))
+
+    return [path for path in paths(images) if digest(path) in contents(path.stat().st_size)]
 
 
 def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:

@@ -56,6 +56,7 @@ def run_on_dataset(
         BoxTable.cat(tables),
         ImageSizes(*(torch.cat(column).cpu() for column in zip(*sizes, strict=True))),
         objects_table([dataset.get_data_info(row)["instances"] for row in rows]),
+        getattr(dataset, "undefined_labels", ()),
     )
 
 

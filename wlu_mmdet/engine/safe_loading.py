@@ -136,7 +136,8 @@ def load_file(filename: str | Path, map_location: Any = "cpu") -> Any:
 def stored_classes(checkpoint: Mapping[str, Any]) -> Sequence[str] | None:
     """Return the class names in an MMDetection 3 or 2 checkpoint, or None if it has none."""
     meta = checkpoint.get("meta", {})
-    return meta.get("dataset_meta", {}).get("classes") or meta.get("CLASSES")
+    dataset = meta.get("dataset_meta") or {}
+    return dataset.get("classes") or dataset.get("CLASSES") or meta.get("CLASSES")
 
 
 def load_url(url: str, map_location: Any = "cpu") -> Any:

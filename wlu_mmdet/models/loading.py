@@ -11,6 +11,8 @@ from typing import Any
 from mmdet.models import RPN
 from torch import nn
 
+_STATISTICS = r"\.running_(mean|var)$"  # of batch norm; a model can do without its other buffers
+
 
 class LoadCheck:
     """Records which parameters of ``module`` the last checkpoint failed to load."""
@@ -28,7 +30,8 @@ class LoadCheck:
     def _watch(self, module: nn.Module, state_dict: dict, prefix: str, *reports: Any) -> None:
         # torch and MMEngine fill these two lists as they go on to load the module's children.
         *_, self.missing, _, self.errors = reports
-        self.names = {prefix + name for name, _ in module.named_parameters()}
+        statistics = [name for name, _ in module.named_buffers() if re.search(_STATISTICS, name)]
+        self.names = {prefix + name for name in [*dict(module.named_parameters()), *statistics]}
 
     def require_filled(self) -> None:
         """Raise ``RuntimeError`` if a weight was missing or of another shape in the checkpoint."""

@@ -20,9 +20,14 @@ def verdict(results: Mapping[str, Any]) -> list[str]:
     lines = [
         f"mAP {interval(results['mAP'], '.1f')} on {results['images']:,} images with "
         f"{results['objects']:,} objects.",
-        f"Use a score threshold of {best['threshold']:.2f}: precision {best['precision']:.0%}, "
-        f"recall {best['recall']:.0%}.",
     ]
+    if best["recall"]:
+        lines.append(
+            f"Use a score threshold of {best['threshold']:.2f}: precision {best['precision']:.0%}, "
+            f"recall {best['recall']:.0%}."
+        )
+    else:
+        lines.append("The model finds none of the objects. Are these images like its training set?")
     if results["trained_on"]:
         lines.append(
             f"The model trained on {results['trained_on']:,} of these images, so the results are "

@@ -32,8 +32,8 @@ class UncertaintyMetric(BaseMetric):
         score_thr: The fixed score at which positives are counted.
         recalls: The recall at which false positives are counted, at IoU 0.5, 0.75 and 0.9.
         plot: The image file to write a calibrated model's reliability plot to.
-        split, img_dir, backend_args, voc_origin, ignore_classes, omit_classes: As in
-            ``WLUCocoMetric``.
+        split, img_dir, backend_args, voc_origin, ignore_classes, omit_classes, rename_classes:
+            As in ``WLUCocoMetric``.
     """
 
     default_prefix = "wlu"
@@ -50,6 +50,7 @@ class UncertaintyMetric(BaseMetric):
         voc_origin: int | None = None,
         ignore_classes: Sequence[str] = (),
         omit_classes: Sequence[str] = (),
+        rename_classes: dict[str, str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -60,7 +61,7 @@ class UncertaintyMetric(BaseMetric):
             if ann_file
             else None
         )
-        self.left_out = (ignore_classes, omit_classes)
+        self.class_options = (ignore_classes, omit_classes, rename_classes)
         self.score_thr, self.recalls, self.plot = score_thr, np.array(recalls), plot
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
@@ -80,7 +81,9 @@ class UncertaintyMetric(BaseMetric):
         names, detections, instances, descriptions = zip(*results, strict=True)
         if self.labels:
             labels = labels_of_samples(self.labels, names)
-            class_map = match_classes(self.labels, self.dataset_meta["classes"], *self.left_out)
+            class_map = match_classes(
+                self.labels, self.dataset_meta["classes"], *self.class_options
+            )
             instances = tuple(instances_of(image, class_map) for image in labels.images)
         matches = match(stacked(detections), objects_table(instances), IOUS)
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ def evaluate(
     config: Any = None,
     images: str | Path | None = None,
     split: str | None = None,
+    rename: Mapping[str, str] | None = None,
     device: str | None = None,
     engine: str = "auto",
     overwrite: bool = False,
@@ -63,7 +64,10 @@ def evaluate(
         The content of ``results.json``. ``mAP``, ``AP50`` and ``AP75`` each have a ``value`` out of
         100, and the ``low`` and ``high`` of a 95% interval.
     """
-    out, inputs = Path(out), Inputs(model, labels, config, images, split, None, device, engine)
+    out, inputs = (
+        Path(out),
+        Inputs(model, labels, config, images, split, None, device, engine, rename),
+    )
     require_free(*(out / name for name in FILES), overwrite=overwrite)
     if is_results_file(model):
         subject = of_results_file(inputs, calibration)
@@ -79,7 +83,7 @@ def evaluate(
 
     weights = resamples(len(labelled), _RESAMPLES)
     suspects = find_suspects(
-        labelled.boxes.numpy(), labelled.objects, labelled.sizes.limits.numpy()
+        labelled.judged().numpy(), labelled.objects, labelled.sizes.limits.numpy()
     )
     results = dict(format_version=FORMAT_VERSION, images=len(labelled), **subject.facts)
     results |= _accuracy(matches, classes, groups, weights)
@@ -114,6 +118,7 @@ def _calibrate_command(inputs: Inputs, calibrator: Calibrator | None, out: Path)
     for name in ("images", "split", "config"):
         if isinstance(value := getattr(inputs, name), str | Path):
             words += [f"--{name}", str(value)]
+    words += [f"--map={name}={meant}" for name, meant in (inputs.rename or {}).items()]
     coverage = calibrator.coverage if calibrator else Coverage()
     words += ["--out", str(out), *[f"--level={coverage.level}"] * (coverage.level != 0.9)]
     return shlex.join(words + ["--joint"] * coverage.joint)

@@ -45,7 +45,7 @@ def of_checkpoint(inputs: Inputs) -> Subject:
     """Return a checkpoint's detector, with the images of its ``test_dataloader``."""
     from ...datasets.images import read_image  # all of these need MMDetection
     from ...engine.configs.stored import stored_datasets
-    from ...engine.data import labelled_images, shared_images, training_images_among
+    from ...engine.data import labelled_images, notes_on, shared_images, training_images_among
     from ...engine.running import network_for, run_on_dataset
     from ..eval_config import load_with_data
 
@@ -55,7 +55,7 @@ def of_checkpoint(inputs: Inputs) -> Subject:
     fitted_on = stored_datasets(model.meta, "calib_dataloader", "val_dataloader")
     facts = dict(
         labels=str(images.ann_file),
-        notes=[*notes, network.note],
+        notes=[*notes, *notes_on(images), network.note],
         trained_on=len(training_images_among(model.cfg, images)),
         calibrated_on=len(shared_images(model.cfg, images, fitted_on)) if plan.calibrator else 0,
     )

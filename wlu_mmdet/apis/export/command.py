@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...core.files import replacing, require_free
-from ...datasets.pipelines import resizing_steps
+from ...datasets.pipelines import image_steps
 from ...engine.inference import Network
 from ...engine.onnx import has_onnx, traced
 from ..predictor import Predictor
@@ -50,7 +50,7 @@ def export(
     import onnx
 
     predictor = Predictor(model, config, device or "cpu", level, joint, engine="torch")
-    reference, resizing = WholeModel(predictor.network, tracing=False), _resizing(predictor)
+    resizing, reference = _resizing(predictor), WholeModel(predictor.network, tracing=False)
     size = resizing["size"] or (416, 416)
     thresholds = [getattr(reference.plan.post, name) for name in THRESHOLDS]
     content = _trace(predictor.model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
@@ -64,9 +64,7 @@ def export(
     metadata = dict(
         format_version=FORMAT_VERSION,
         classes=predictor.classes,
-        preprocessing=dict(
-            resizing, layout="NHWC", dtype="uint8", channels="RGB", interpolation="bilinear"
-        ),
+        preprocessing=dict(resizing, layout="NHWC", dtype="uint8", channels="RGB"),
         intervals=vars(calibrator.coverage) if calibrator else None,
     )
     onnx.helper.set_model_props(
@@ -80,13 +78,17 @@ def export(
 
 def _resizing(predictor: Predictor) -> dict[str, Any]:
     """Describe the resizing that the graph's user must do. The graph pads and normalises."""
-    steps = [step for step in resizing_steps(predictor.model.cfg) if step.type != "Pad"]
+    loader, *steps = image_steps(predictor.model.cfg)
+    if not predictor.pipeline.reads_bgr:
+        raise ValueError(f"The graph takes 8-bit colour images, so it cannot match {dict(loader)}.")
+    steps = [step for step in steps if step.type != "Pad"]
     if not steps:
-        return dict(size=None, keep_ratio=False)
+        return dict(size=None, keep_ratio=False, interpolation="bilinear")
     if len(steps) > 1 or steps[0].type != "Resize" or "scale" not in steps[0]:
         raise ValueError("Export needs a test pipeline with one Resize to a `scale`, and any Pad.")
     size = np.broadcast_to(steps[0].scale, 2).tolist()
-    return dict(size=size, keep_ratio=steps[0].get("keep_ratio", False))
+    defaults = dict(keep_ratio=False, interpolation="bilinear")
+    return dict(size=size, **{key: steps[0].get(key, value) for key, value in defaults.items()})
 
 
 @torch.no_grad()

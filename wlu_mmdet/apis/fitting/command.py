@@ -26,6 +26,7 @@ def calibrate(
     config: Any = None,
     images: str | Path | None = None,
     split: str | None = None,
+    rename: Mapping[str, str] | None = None,
     level: float = 0.9,
     joint: bool = False,
     max_images: int = MAX_IMAGES,
@@ -44,6 +45,7 @@ def calibrate(
         config: A config file or ``Config``. By default, the one that the checkpoint carries.
         images: The folder of the labels' images, if they are not found near the labels.
         split: ``train``, ``val`` or ``test``. By default ``val``, or else ``test``.
+        rename: For class names in the labels, the model's class that they mean, as ``--map``.
         level: The coverage of the intervals.
         joint: Make the level hold for all four edges of a box at once.
         max_images: The most images to use. Of more, a fixed random sample is taken.
@@ -55,7 +57,7 @@ def calibrate(
     Returns:
         The written ``files``, the ``calibrator``, and ``notes`` on the fit.
     """
-    inputs = Inputs(model, labels, config, images, split, cfg_options, device, engine)
+    inputs = Inputs(model, labels, config, images, split, cfg_options, device, engine, rename)
     options = (Path(out), Coverage(level, joint), max_images, overwrite)
     if is_results_file(model):
         return _fit_results_file(inputs, *options, rescore=False)
@@ -73,6 +75,7 @@ def upgrade(
     config: Any = None,
     images: str | Path | None = None,
     split: str | None = None,
+    rename: Mapping[str, str] | None = None,
     level: float = 0.9,
     joint: bool = False,
     max_images: int = MAX_IMAGES,
@@ -91,7 +94,7 @@ def upgrade(
     Returns:
         As :func:`calibrate`, with a ``comparison`` of mAP before and after, on held-out images.
     """
-    inputs = Inputs(model, labels, config, images, split, cfg_options, device, engine)
+    inputs = Inputs(model, labels, config, images, split, cfg_options, device, engine, rename)
     options = (Path(out), Coverage(level, joint), max_images, overwrite)
     if is_results_file(model):
         refuse_options("a results file", flip=flip)

@@ -12,7 +12,7 @@ from ...core.coverage import Coverage
 from ...core.labelled import LabelledBoxes
 from ...core.table import BoxTable
 from ...engine.configs.text import python_literal
-from ...engine.data import labelled_images, require_unseen
+from ...engine.data import labelled_images, notes_on, require_unseen
 from ...engine.running import earliest_source, first_batches, network_for, run_on_dataset
 from ...engine.timing import milliseconds_per_image
 from ...models.plan import Plan
@@ -38,7 +38,7 @@ class _Fit:
         require_unseen(self.model.cfg, self.images)
         self.rows, note = sample_images(len(self.images), max_images, self.images.ann_file)
         self.network = network_for(self.model, inputs.engine, self.images, len(self.rows))
-        self.notes += [self.network.note, note]
+        self.notes += [*notes_on(self.images), self.network.note, note]
         if not self.has_own_split:
             self.notes.append("These are the validation images, so test the result on others.")
 
@@ -78,7 +78,8 @@ def calibrate_detector(
     plan = Plan.of(model, post, earlier.source).clipped()
     if earlier.calibrator and earlier.calibrator.model.rescores:
         candidates = fit.run(plan)
-        old_scores = earlier.finish(candidates).boxes.scores  # users have thresholds for these
+        (old := earlier.finish(candidates)).refuse_pre_labels()
+        old_scores = old.boxes.scores  # users have thresholds for these
         plan = Search(model, candidates, plan).calibrated(coverage, old_scores, loosen=False)
         assert plan.calibrator
         if plan.calibrator.model.rescores:
@@ -92,6 +93,7 @@ def calibrate_detector(
         fit.earliest_source(plan)  # raises if the detector changes the fused boxes
 
     candidates = fit.run(plan)
+    plan.finish(candidates).refuse_pre_labels()
     plan = with_best_delta(plan, candidates, fit.notes)
     ranking = fit_ranker(Examples.of(plan.finish(candidates)))
     calibrator = Calibrator(**vars(coverage)).fit_ranking(ranking)
@@ -128,6 +130,7 @@ def upgrade_detector(
         return plan.finish(candidates.subset(held_out)).boxes
 
     old, candidates = run(fit.images, "Calibrating", fit.rows)
+    old.refuse_pre_labels()
     plan = fit_upgrade(model, candidates, start, coverage, old.boxes.scores)
     assert plan.calibrator
     if validation:

@@ -1,6 +1,6 @@
 """Choose the classes to learn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...datasets.labels import LabelledImage, match_classes, name_key
@@ -27,12 +27,13 @@ class Classes:
 
 
 def choose_classes(
-    splits: Mapping[str, Part], requested: Sequence[str], ignore: Sequence[str], notes: list[str]
+    splits: dict[str, Part], requested: Sequence[str], ignore: Sequence[str], notes: list[str]
 ) -> Classes:
     """Decide which classes to learn, ignore and omit. Different spellings of a name are merged.
 
     Args:
-        splits: The dataset's splits by name, including ``train``.
+        splits: The dataset's splits by name, including ``train``. One that has none of the
+            classes to learn is removed.
         requested: The classes to learn, in order. If empty, all classes that have training boxes
             and are not ignored, in the order of the label file.
         ignore: Classes whose boxes are neither objects nor background.
@@ -69,6 +70,10 @@ def choose_classes(
     notes += [f"Boxes of {name!r} are ignore regions." for name in classes.ignored]
     why = "is not among --classes" if requested else "has no training boxes"
     notes += [f"Class {spellings[key]!r} {why}, and is left out." for key in rest]
-    for split in splits.values() if learnt else ():
-        match_classes(split.labels, classes.learnt, classes.ignored, classes.omitted)
+    for name, split in list(splits.items()) if learnt else ():
+        if set(learnt).isdisjoint(map(name_key, split.labels.class_counts())):
+            notes.append(f"The `{name}` split has no box of a class to train, and is left out.")
+            del splits[name]
+        else:
+            match_classes(split.labels, classes.learnt, classes.ignored, classes.omitted)
     return classes

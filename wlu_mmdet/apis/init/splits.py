@@ -64,8 +64,7 @@ def check_images(split: Split) -> Part:
     labels, folder = split.labels, split.folder
     if not labels.images:
         raise LabelError(labels.source, "", "it has no images.")
-    paths = [folder / image.name for image in labels.images]
-    inspect_images(labels, paths)
+    paths = inspect_images(labels, [folder / image.name for image in labels.images])
 
     def is_16_bit(path: Path) -> bool:
         try:

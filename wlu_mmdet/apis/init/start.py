@@ -26,6 +26,7 @@ class Start:
         """Return the ``model`` config for ``num_classes`` classes, with this plugin's parts."""
         model = _for_classes(baseline_config(self.detector).model.to_dict(), num_classes)
         model.get("data_preprocessor", {}).pop("batch_augments", None)
+        _drop_masks(model)
         if self.detector.head_decoder:  # for other heads, `wlu upgrade` tests what helps
             model["test_cfg"]["nms"] = PostProcessor.parse(model["test_cfg"]).with_nms("MNMS").nms
             if model["bbox_head"]["type"] == "YOLOV3Head":
@@ -41,6 +42,22 @@ def open_start(checkpoint: str, config: str | None) -> Start:
         raise ValueError(f"--from takes a file. `wlu calibrate {DETR} LABELS` writes one.")
     path = checkpoint if "://" in checkpoint else str(Path(checkpoint).resolve())
     return Start(path, load(checkpoint, config, "cpu"))
+
+
+def _drop_masks(model: dict[str, Any]) -> None:
+    """Remove a two-stage detector's mask head, as the labels that we read have only boxes."""
+    roi_head = model.get("roi_head") or {}
+    if roi_head.get("type") in ("StandardRoIHead", "CascadeRoIHead", "MaskScoringRoIHead"):
+        if roi_head["type"] == "MaskScoringRoIHead":
+            roi_head["type"] = "StandardRoIHead"
+        for key in ("mask_roi_extractor", "mask_head", "mask_iou_head"):
+            roi_head.pop(key, None)
+    parts = (model, roi_head, model.get("bbox_head") or {})
+    if any(part.get(key) for part in parts for key in ("mask_head", "loss_mask", "panoptic_head")):
+        raise ValueError(
+            "This model cannot train without masks, and only boxes are read. Start from a "
+            "detector of boxes, or from Mask R-CNN, whose mask head can be dropped."
+        )
 
 
 def _for_classes(settings: Any, count: int) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.files import digest, replacing
+from ...core.files import digest, locked, replacing
 from ...datasets.results import read_results
 from ..inputs import load_calibration
 from .formats import FORMATS
@@ -26,7 +26,7 @@ class Output:
 
     folder: Path
     score_thr: float = 0.3
-    format: str = "json"
+    formats: Sequence[str] = ()  # to write beside predictions.json
     pictures: bool = True
     overwrite: bool = False
     count: int = 0
@@ -40,21 +40,26 @@ class Output:
     @contextmanager
     def recording(self, job: dict, inputs: list[Path], classes: Sequence[str]) -> Iterator[Results]:
         """Yield the journal of a job, and write its files at the end, even if interrupted."""
-        job = dict(job, output=[self.score_thr, self.format, self.pictures])
-        outputs = ["pictures"] * self.pictures + [n for n in OUTPUTS if n.endswith(self.format)]
-        results = Results(self.folder, job, inputs, outputs, self.overwrite)
-        convert: Any = FORMATS.get(self.format)
-        try:
-            yield results
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(
-                "What is done is kept. The same command does the rest."
-            ) from None
-        finally:
-            saved = results.save(
-                convert and (lambda records: convert(records, classes, self.folder))
-            )
-            self.count, self.failures = saved
+        formats = [name for name in FORMATS if name in self.formats]
+        job = dict(job, output=[self.score_thr, formats, self.pictures])
+        outputs = ["pictures"] * self.pictures + [n for n in OUTPUTS if n.endswith(tuple(formats))]
+
+        def convert(records: list[dict]) -> list[Path]:
+            return [f for name in formats for f in FORMATS[name](records, classes, self.folder)]
+
+        with locked(self.folder):
+            results = Results(self.folder, job, inputs, outputs, self.overwrite)
+            try:
+                yield results
+            except KeyboardInterrupt:
+                advice = "What is done is kept. The same command does the rest."
+                raise KeyboardInterrupt(advice) from None
+            finally:
+                self.count, self.failures = results.save(convert if formats else None)
+
+    def label_format(self) -> str | None:
+        """Return one of ``formats`` that labels copies of the images, if there is one."""
+        return next((name for name in self.formats if name in ("coco", "yolo")), None)
 
 
 def predict_files(
@@ -76,8 +81,8 @@ def predict_files(
 
     names, others = find_inputs(paths)
     video = next(filter(is_video, names), None)
-    if video and output.format in ("coco", "yolo"):
-        cause = f"--format {output.format} labels images, and {video} is a video."
+    if video and output.label_format():
+        cause = f"--format {output.label_format()} labels images, and {video} is a video."
         raise ValueError(f"{cause} Use csv or json.")
     predictor = make_predictor(sys.maxsize if video else len(names))
     output.notes.append(predictor.network.note)
@@ -118,8 +123,8 @@ def predict_results_file(
     calibrator = load_calibration(calibration).with_coverage(**coverage)
     given = read_results(file, images_file, calibrator.settings)
     paths = given.find_images(images)
-    if output.format in ("coco", "yolo") and (lost := [p for p in paths if not p.is_file()]):
-        cause = f"--format {output.format} copies the images, and {lost[0]} is missing."
+    if output.label_format() and (lost := [p for p in paths if not p.is_file()]):
+        cause = f"--format {output.label_format()} copies the images, and {lost[0]} is missing."
         raise FileNotFoundError(f"{cause} Does --images name their folder?")
     boxes = calibrator.annotate_all(given.labelled.boxes, given.labelled.sizes)
     boxes = boxes[boxes.scores >= output.score_thr]

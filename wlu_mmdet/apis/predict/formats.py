@@ -61,7 +61,7 @@ def _write_yolo(records: list[dict], classes: Sequence[str], out: Path) -> list[
             numbers = (f"{value:.6f}" for value in (*(start + end) / 2, *end - start))
             rows.append(f"{detection['label']} {' '.join(numbers)}\n")
         write_text(text, "".join(rows))
-    settings = dict(train="images", nc=len(classes), names=list(classes))
+    settings = dict(train="images", val="images", nc=len(classes), names=list(classes))
     write_text(file := out / "yolo" / "data.yaml", yaml.safe_dump(settings, sort_keys=False))
     return [file, *texts, *copies]
 
@@ -70,7 +70,9 @@ def _write_csv(records: list[dict], classes: Sequence[str], out: Path) -> list[P
     edges, rows = MEASURES[:4], []
     for record in records:
         for detection in record["detections"]:
-            row = {"image": record["path"]} | {k: record[k] for k in record.keys() & {"frame"}}
+            row = {"image": record["path"]} | {
+                k: record[k] for k in ("frame", "time") if k in record
+            }
             row |= {k: detection[k] for k in ("class", "score", "probability") if k in detection}
             row |= zip(edges, detection["box"], strict=True)
             stds = detection.get("edge_stds", ())

@@ -1,10 +1,13 @@
 """Find the images and videos to predict on, and choose names for their output pictures."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, count
 from pathlib import Path
+
+from PIL import Image
 
 from ...datasets.formats.reading import IMAGE_SUFFIXES, files_in
 from .results import OUTPUTS, written_files
@@ -17,7 +20,13 @@ _NAME_BYTES = 230  # file systems allow 255; the rest is room for a number and a
 
 
 def is_video(path: Path) -> bool:
-    """Return whether the path has a video suffix."""
+    """Return whether a file has several frames: a video, an animated GIF or a TIFF stack."""
+    if path.suffix.lower() in (".gif", ".tif", ".tiff"):
+        unreadable = (OSError, EOFError, SyntaxError, Image.DecompressionBombError)
+        with contextlib.suppress(*unreadable), Image.open(path) as image:
+            size = image.size
+            image.seek(1)
+            return image.size == size  # smaller pages are previews of the first
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 

@@ -4,54 +4,37 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import av
 import cv2
 import numpy as np
+import torch
 from mmengine.structures import InstanceData
 from PIL import Image
 from tqdm import tqdm
 
 from ...core.files import replacing
-from ...datasets.images import read_image
+from ...datasets.images import as_bgr
 from ..predictor import Predictor
 from .inputs import is_video
 from .pictures import MAX_SIDE, MAX_VIDEO_SIDE, as_jpeg, draw_picture
 from .results import Results, detection_records
 from .threads import in_threads
+from .video import read_frames, writing_video
 
 _CANDIDATE_SCORE = 0.05
 _BATCH_PIXELS = 10**8  # a batch ends early once its original images have this many pixels
-_FILE_ERRORS = (OSError, ValueError, MemoryError, cv2.error)
-
-
-class Video:
-    """Iterates over a video's BGR frames. A truncated video raises ``ValueError`` at its end."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._capture = path, cv2.VideoCapture(str(path.resolve()))
-        self.fps = self._capture.get(cv2.CAP_PROP_FPS) or 25
-        self.expected = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        frames = 0
-        while (frame := self._capture.read()[1]) is not None:
-            frames += 1
-            yield frame
-        self._capture.release()
-        if not frames:
-            raise ValueError(f"{self.path} is not a video, or is damaged.")
-        if frames < 0.9 * self.expected - 1:  # some containers only estimate their length
-            raise ValueError(
-                f"{self.path} is damaged: it ends at frame {frames} of {self.expected}."
-            )
+_FILE_ERRORS = (OSError, ValueError, MemoryError, cv2.error, av.FFmpegError)
 
 
 class _Frame(NamedTuple):
     path: Path
-    pixels: np.ndarray
+    pixels: np.ndarray  # as loaded
     prepared: dict
+    time: float | None
 
 
 class _Detected(NamedTuple):
@@ -73,8 +56,11 @@ class Job:
     def images(self, paths: list[Path]) -> None:
         """Predict on image files. Unreadable files are recorded as problems."""
 
+        def read(path: Path) -> _Frame:
+            return self._frame(path, self.predictor.pipeline.load_file(path))
+
         def readable() -> Iterator[_Frame]:
-            for path, frame in in_threads(lambda path: self._frame(path, read_image(path)), paths):
+            for path, frame in in_threads(read, paths):
                 try:
                     yield frame.result()
                 except _FILE_ERRORS as error:
@@ -91,28 +77,17 @@ class Job:
                     scratch.write_bytes(picture.result())
 
     def video(self, path: Path) -> None:
-        """Predict on every frame of one video."""
-
-        def bgr(detected: _Detected) -> np.ndarray:
-            picture = self._picture(detected, MAX_VIDEO_SIDE)
-            return cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR)
-
+        """Predict on every frame of one video, animation or stack."""
+        load = self.predictor.pipeline.load_frame
+        draw = partial(self._picture, max_side=MAX_VIDEO_SIDE)
         with self._recording(path) as (records, scratch), contextlib.ExitStack() as stack:
-            video, writer = Video(path), None
-            frames = tqdm(video, path.name, video.expected or None, leave=False, disable=None)
-            detected = self._detect(self._frame(path, pixels) for pixels in frames)
-            for number, (result, drawn) in enumerate(in_threads(bgr if scratch else id, detected)):
-                records.append(dict(frame=number, **self._record(result)))
-                if not scratch:
-                    continue
-                picture = drawn.result()
-                if writer is None:
-                    codec = cv2.VideoWriter.fourcc(*"mp4v")
-                    writer = cv2.VideoWriter(str(scratch), codec, video.fps, picture.shape[1::-1])
-                    stack.callback(writer.release)
-                    if not writer.isOpened():
-                        raise ValueError("its pictures cannot be written as MPEG-4.")
-                writer.write(picture)
+            write = stack.enter_context(writing_video(scratch)) if scratch else None
+            frames = tqdm(read_frames(path), path.name, leave=False, disable=None)
+            detected = self._detect(self._frame(path, load(each), time) for each, time in frames)
+            for number, (result, drawn) in enumerate(in_threads(draw if write else id, detected)):
+                records.append(dict(frame=number, time=result.frame.time, **self._record(result)))
+                if write:
+                    write(drawn.result(), result.frame.time)
 
     @contextlib.contextmanager
     def _recording(self, path: Path) -> Iterator[tuple[list[dict], Path | None]]:
@@ -131,8 +106,8 @@ class Job:
         source = dict(path=str(path), picture=None if problem else picture)
         self.results.add(path, [source | record for record in records], problem)
 
-    def _frame(self, path: Path, pixels: np.ndarray) -> _Frame:
-        return _Frame(path, pixels, self.predictor.prepare(pixels))
+    def _frame(self, path: Path, loaded: dict, time: float | None = None) -> _Frame:
+        return _Frame(path, loaded["img"], self.predictor.pipeline.transform(loaded), time)
 
     def _detect(self, frames: Iterable[_Frame]) -> Iterator[_Detected]:
         for batch in _batches(frames, self.predictor.batch_size):
@@ -145,8 +120,11 @@ class Job:
 
     def _record(self, detected: _Detected) -> dict[str, Any]:
         frame, detections, _ = detected
-        listed = detection_records(dict(detections.items()), self.predictor.classes)
-        height, width = frame.prepared["ori_shape"]
+        columns = dict(detections.items())
+        if not all(each.isfinite().all() for each in columns.values() if torch.is_tensor(each)):
+            raise ValueError("the model's output is not finite. Did its training diverge?")
+        listed = detection_records(columns, self.predictor.classes)
+        height, width = frame.prepared["ori_shape"][:2]
         return dict(width=width, height=height, detections=listed)
 
     def _picture(self, detected: _Detected, max_side: int) -> Image.Image:
@@ -155,7 +133,8 @@ class Job:
         if candidates is not None:
             shown = candidates[candidates.scores >= min(_CANDIDATE_SCORE, self.score_thr)]
             panels.insert(0, InstanceData(bboxes=shown.bboxes, labels=shown.labels))
-        return draw_picture(frame.pixels, panels, self.predictor.classes, max_side)
+        pixels = frame.pixels if self.predictor.pipeline.reads_bgr else as_bgr(frame.pixels)
+        return draw_picture(pixels, panels, self.predictor.classes, max_side)
 
 
 def _batches(frames: Iterable[_Frame], size: int) -> Iterator[list[_Frame]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.files import replacing, require_free
+from .written import CHECKSUMS, record_checksums, require_unchanged
 
 FORMAT_VERSION = 2
 OUTPUTS = ("pictures", "coco", "yolo", "predictions.csv")
@@ -72,6 +73,7 @@ class Results:
         self.length = 0  # of the journal
         earlier = list(_journal(out))
         if earlier and earlier[0][0] == job and not overwrite:
+            require_unchanged(out)
             for entry, length in earlier:
                 self._index(entry, length)
         else:
@@ -88,7 +90,10 @@ class Results:
         parents = {folder for path in self.inputs for folder in path.absolute().parents}
         if {folder.resolve() for folder in parents} & folders:
             raise ValueError(f"Some inputs lie where results go, in {out}. Choose another --out.")
-        for file in [*stale, out / _RESULTS]:
+        in_the_way = [f for name in outputs for f in [out / name, *(out / name).rglob("*")]]
+        pictures = out / "pictures"
+        require_unchanged(out, [f for f in [*stale, *in_the_way] if not f.is_relative_to(pictures)])
+        for file in [*stale, out / _RESULTS, out / CHECKSUMS]:
             file.unlink(missing_ok=True)
 
     def _index(self, entry: dict, length: int) -> None:
@@ -104,6 +109,7 @@ class Results:
 
     def add(self, path: Path, images: list[dict], error: str | None = None) -> None:
         """Record a file's images, of which a video has several, and any error that it gave."""
+        record_checksums(self.out, {each["picture"] for each in images} - {None})
         entry = dict(path=str(path), stamp=_stamp(path), error=error, images=images)
         with (self.out / _JOURNAL).open("r+b") as journal:
             journal.seek(self.length)
@@ -134,6 +140,7 @@ class Results:
             file.write(_encoded(summary)[:-1] + _IMAGES_KEY)
             file.writelines(b", " * (i > 0) + text for i, text in enumerate(self._texts(entries)))
             file.write(b"]}")
+        record_checksums(self.out, [_RESULTS, *summary.get("files", ())])  # type: ignore[misc]
         if not unfinished:
             (self.out / _JOURNAL).unlink()
         return sum(entry["count"] for entry in entries), [each["error"] for each in failed]

@@ -163,6 +163,7 @@ class Calibrator:
     def fit_labelled(self, labelled: LabelledBoxes) -> "Calibrator":
         """Fit to a table of final detections and their ground truth. Return this calibrator."""
         labelled = labelled.with_boxes(_clipped(labelled.boxes, labelled.sizes).sorted())
+        labelled.refuse_pre_labels()
         matches = labelled.match([0.5])
         detectable = matches.counted & np.isin(labelled.objects.labels, matches.detections.labels)
         if (found := int((matches.matched >= 0).sum())) < _MIN_RECALL * detectable.sum():

@@ -1,5 +1,6 @@
 """Assign label files to images, and images to splits."""
 
+import filecmp
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -58,6 +59,7 @@ def find_layout(source: Path, listing: Listing, whole: bool = False) -> Layout:
         _add_placeholder_images(listing)
     listed, index = read_lists(lists, listing, layout.notes)
     in_other_format = _pair(layout, index, whole)
+    _refuse_unlabelled_copies(layout, listed)
 
     if source.is_dir():
         images = _images_of_folder(layout, listed, whole)
@@ -96,6 +98,20 @@ def assign_splits(
         if (chosen := named_split or default_split) and chosen not in listed_splits:
             splits[chosen].append(image)
     return dict(splits)
+
+
+def _refuse_unlabelled_copies(layout: Layout, listed: Mapping[str, list[Path]]) -> None:
+    """Raise ``LabelError`` if a list leads to one copy of an image, and its label to another."""
+    in_lists = {image for images in listed.values() for image in images}
+    unlisted = {image.name: image for image in layout.pairs if image not in in_lists}
+    for image in sorted(in_lists - layout.pairs.keys()):
+        other = unlisted.get(image.name)
+        if other and (layout.suffix == ".xml" or filecmp.cmp(image, other, shallow=False)):
+            cause = (
+                f"its lists lead to {image}, but the labels to {other}. Which folder holds the "
+                "dataset's images? Give it as --images."
+            )
+            raise LabelError(layout.source, "", cause)
 
 
 def _named_split(source: Path, *paths: Path | None) -> str | None:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..formats import coco
+from ..formats.reading import files_in
+from ..formats.unsupported import refuse_unsupported
 from ..labels import LabelError, Labels
 from .layout import Layout, find_layout
 from .listing import Listing, absolute, account_for, is_below, some
@@ -66,6 +68,17 @@ def find_splits(
         if not given.exists():
             raise FileNotFoundError(f"{given} does not exist.")
     search = _Search(images and absolute(images))
+    try:
+        return _read_splits(path, val, search)
+    except LabelError as error:
+        place = absolute(Path(error.args[0]))
+        refuse_unsupported(files_in(place) if place.is_dir() else filter(Path.is_file, [place]))
+        raise
+
+
+def _read_splits(
+    path: Path, val: Path | None, search: _Search
+) -> tuple[dict[str, Split], list[str]]:
     found = _find(absolute(path), search, divided=not val)
     if val:
         val_splits = _find(absolute(val), search, divided=False)
@@ -113,6 +126,14 @@ def _find(path: Path, search: _Search, divided: bool) -> dict[str, _Found]:
 
 def _laid_out(source: Path, listing: Listing, search: _Search) -> dict[str, _Found]:
     layout = find_layout(source, listing)
+    labelled = {image for image, file in layout.pairs.items() if is_below(file, source)}
+    unused = labelled.difference(*layout.splits.values())
+    if len(unused) > len(labelled) / 2:
+        cause = (
+            f"{len(unused):,} of its {len(labelled):,} labelled images are in no split, such as "
+            f"{min(unused)}. Name the lists or folders to use, as --train and --val or as LABELS."
+        )
+        raise LabelError(source, "", cause)
     search.notes += layout.notes
     search.reasons |= layout.reasons
     search.used.update(layout.lists)

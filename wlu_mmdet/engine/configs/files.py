@@ -35,6 +35,21 @@ def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> C
     return cfg
 
 
+def require_mmdet_3(cfg: Config) -> None:
+    """Raise ``ValueError`` for a detector's config of MMYOLO or of MMDetection 2."""
+    model = cfg.get("model") or {}
+    if cfg.get("default_scope") == "mmyolo" or str(model.get("type")).endswith("YOLODetector"):
+        raise ValueError(
+            "This is a config of MMYOLO, whose models do not run here. Write a COCO results file "
+            "with MMYOLO's own tools/test.py, and give that in the place of the model."
+        )
+    if "backbone" in model and "data_preprocessor" not in model:
+        raise ValueError(
+            "The model has no data_preprocessor, as in MMDetection 2. Give the same model's config "
+            "for MMDetection 3, under which its weights usually load."
+        )
+
+
 def _with_names(value: Any) -> Any:
     """Replace the classes that a new-style config imports with their names, to get plain data."""
     if isinstance(value, dict):

@@ -11,25 +11,23 @@ from typing import Any
 from mmdet.registry import MODELS, TASK_UTILS
 from mmengine.config import Config
 
-from ...datasets.pipelines import (
-    inference_pipeline,
-    leaves,
-    loading_options,
-    resizing_steps,
-)
+from ...datasets.pipelines import LOADERS, image_steps, leaves, stretches_deep_images
+from .files import require_mmdet_3
 from .text import parse_config
 
-_RESIZING = {"Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad"}
+_STEPS = {"Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad", "Normalize"}
+_STEPS |= {*LOADERS}
 _TYPE_KEYS = ("type", "base", "_scope_")
 _DATASETS = ("WLUDataset", "CocoDataset", "VOCDataset")
 _DATASET_KEYS = {"type", "ann_file", "data_root", "data_prefix", "metainfo", "indices", "split"}
-_DATASET_KEYS |= {"part", "voc_origin", "ignore_classes", "omit_classes"}
+_DATASET_KEYS |= {"part", "voc_origin", "ignore_classes", "omit_classes", "rename_classes"}
 _OPS = {"nms", "soft_nms", "RoIAlign", "RoIPool", "SimpleRoIAlign", "DeformRoIPoolPack"}
 _NOT_NEEDED = {"init_cfg", "pretrained", "teacher_ckpt", "batch_augments", "_scope_"}
+_NOT_NEEDED |= {"backend_args", "file_client_args"}  # these may name a server, or a class to import
 
 
 def stored_config(checkpoint: dict) -> Config:
-    """Return a config with the checkpoint's model and the resizing steps of its test pipeline.
+    """Return a config with the checkpoint's model and the image steps of its test pipeline.
 
     Raises:
         ValueError: If the config is missing, is not plain data, or names an unknown component.
@@ -40,8 +38,9 @@ def stored_config(checkpoint: dict) -> Config:
         if "model" not in values:
             raise ValueError("there is none")
         cfg = Config(_pruned(values))
-        steps = resizing_steps(cfg)
-        unknown = {step.type for step in steps if _unscoped(step.type) not in _RESIZING}
+        require_mmdet_3(cfg)
+        steps = image_steps(cfg)
+        unknown = {step.type for step in steps if _unscoped(step.type) not in _STEPS}
         unknown |= {kind for kind in _types(cfg.model) if not _is_known(kind)}
         if unknown:
             raise ValueError(f"it names {', '.join(sorted(map(repr, unknown)))}")
@@ -49,9 +48,9 @@ def stored_config(checkpoint: dict) -> Config:
         raise ValueError(
             f"The checkpoint's own config cannot be used ({error}). Give one with --config."
         ) from None
-    to_float32 = any(step.get("to_float32") for step in inference_pipeline(cfg))
-    steps.insert(0, dict(loading_options(cfg), type="LoadImageFromFile", to_float32=to_float32))
-    return Config(dict(model=cfg.model, test_dataloader=dict(dataset=dict(pipeline=steps))))
+    dataset = dict(type="WLUDataset", stretch_deep_images=stretches_deep_images(cfg))
+    dataset["pipeline"] = steps
+    return Config(dict(model=cfg.model, test_dataloader=dict(dataset=dataset)))
 
 
 def stored_datasets(meta: dict, *keys: str) -> list[dict]:
@@ -93,7 +92,7 @@ def _types(value: Any) -> Iterator[Any]:
 
 
 def _unscoped(kind: Any) -> str:
-    return re.sub(r"^(mmdet|mmcv\.transforms\.processing)\.", "", str(kind))
+    return re.sub(r"^(mmdet|mmcv\.transforms\.(processing|loading))\.", "", str(kind))
 
 
 def _is_known(kind: Any) -> bool:

@@ -42,7 +42,7 @@ class WLUCocoMetric(CocoMetric):
     Args:
         ann_file: The labels, in any format that ``WLUDataset`` reads.
         img_dir: The dataset's image folder.
-        split, voc_origin, ignore_classes, omit_classes: As in ``WLUDataset``.
+        split, voc_origin, ignore_classes, omit_classes, rename_classes: As in ``WLUDataset``.
     """
 
     def __init__(
@@ -53,13 +53,14 @@ class WLUCocoMetric(CocoMetric):
         voc_origin: int | None = None,
         ignore_classes: Sequence[str] = (),
         omit_classes: Sequence[str] = (),
+        rename_classes: dict[str, str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if "segm" in self.metrics:
             raise ValueError("WLUCocoMetric reads no masks. Use CocoMetric for `segm`.")
         self.labels = load_ground_truth(ann_file, split, img_dir, voc_origin, self.backend_args)
-        self.left_out = (ignore_classes, omit_classes)
+        self.class_options = (ignore_classes, omit_classes, rename_classes)
         self._stock_limits = "proposal_nums" not in kwargs
         self._coco_api = COCO()  # if None, CocoMetric would look for labels in the samples
 
@@ -67,7 +68,7 @@ class WLUCocoMetric(CocoMetric):
     def dataset_meta(self, meta: dict) -> None:
         self._dataset_meta = meta
         # Match the classes here, so that a mismatch fails before training.
-        self.class_map = match_classes(self.labels, meta["classes"], *self.left_out)
+        self.class_map = match_classes(self.labels, meta["classes"], *self.class_options)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:

@@ -64,5 +64,5 @@ def labels_of_samples(labels: Labels, samples: Sequence[tuple[Any, str | None]])
     picked = replace(labels, images=[find(*sample) for sample in samples])
     paths = [path for _, path in samples if path and Path(path).is_file()]
     if len(paths) == len(samples):
-        inspect_images(picked, paths)
+        inspect_images(picked, paths, keep_all=True)
     return picked
