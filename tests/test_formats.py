@@ -51,7 +51,7 @@ def assert_same_boxes(actual, expected):
 @pytest.mark.parametrize("folder", ["out", "out/{}"])
 def test_wlu_init_reads_them_as_labels(kind, folder, predict, tmp_path):
     expected = predict(kind)
-    (split,) = find_splits(tmp_path / folder.format(kind))[0].values()
+    split = find_splits(tmp_path / folder.format(kind))[0]["train"]
     inspect_images(split.labels, [split.folder / image.name for image in split.labels.images])
     assert len(split.labels.images) == 4
     boxes = [box for image in split.labels.images for box in image.boxes]

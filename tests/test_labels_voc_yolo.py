@@ -121,7 +121,7 @@ def test_polygons_of_one_length_are_not_poses(folder):
         ("a.txt", "0 .5 .5 .1 .1 .93", "has 6 numbers"),
         ("b.txt", "0 .5 .5 .1 .1", "no labelled images"),
         ("a.xml", "<annotation><object>", "a.xml: it cannot be read as XML"),
-        ("a.xml", voc_file([[40, 10, 10, 30]] * 2), "a.xml, object 1: .* negative size"),
+        ("a.xml", voc_file([[40, 10, 10, 30]] * 2), "a.jpg: .* negative size, as 2 of 2"),
     ],
 )
 def test_broken_voc_and_yolo_files_are_named(name, text, message, folder):

@@ -152,8 +152,9 @@ def test_an_array_on_another_scale_is_refused(scale, demo_dir, scene):
     ],
 )
 def test_usual_mistakes_get_one_line(checkpoint, options, message, demo_dir, scene, tmp_path):
+    out = [] if "--out" in options else ["--out", str(tmp_path)]
     with pytest.raises(SystemExit, match=message):
-        main(["predict", str(demo_dir / checkpoint), str(scene), "--out", str(tmp_path), *options])
+        main(["predict", str(demo_dir / checkpoint), str(scene), *out, *options])
     assert not any(tmp_path.iterdir())
 
 

@@ -17,13 +17,20 @@ def test_only_our_calibration_and_a_config_are_shipped():
 
 
 def test_without_a_network_the_error_is_one_line(scenes, tmp_path, monkeypatch):
-    def offline(*_):
+    def offline(*_, revision):
         raise LocalEntryNotFoundError("A long\nexplanation")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.raises(SystemExit, match=r"^wlu: .*downloaded.*Is there a network\?$"):
         main(["predict", DETR, str(scenes / "val"), "--out", str(tmp_path / "out")])
     assert not (tmp_path / "out").exists()
+
+
+def test_a_broken_download_is_named(scenes, tmp_path, monkeypatch):
+    (file := tmp_path / "model.safetensors").write_bytes(b"<html>")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, revision: file)
+    with pytest.raises(SystemExit, match=r"model\.safetensors is a broken download"):
+        main(["predict", DETR, str(scenes / "val"), "--out", str(tmp_path / "out")])
 
 
 def test_it_finds_a_labelled_person_with_intervals(real_data, tmp_path):
