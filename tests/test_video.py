@@ -83,3 +83,17 @@ def test_a_tiff_with_a_preview_is_one_image(tmp_path):
     image = Image.new("RGB", (64, 48))
     image.save(path := tmp_path / "a.tif", save_all=True, append_images=[image.reduce(2)])
     assert not is_video(path)
+
+
+def test_a_phones_rotation_is_applied(tmp_path):
+    upright = np.zeros((48, 64, 3), np.uint8)
+    upright[:16, :16] = 255
+    with av.open(str(tmp_path / "phone.mp4"), "w") as container:
+        stream = container.add_stream("mpeg4", 25, width=48, height=64)
+        if not hasattr(stream, "set_display_rotation"):
+            pytest.skip("this PyAV cannot write a rotation")
+        stream.set_display_rotation(-90)
+        stored = av.VideoFrame.from_ndarray(np.rot90(upright).copy())
+        container.mux([*stream.encode(stored), *stream.encode()])
+    (frame,) = read_frames(tmp_path / "phone.mp4")
+    assert np.abs(frame.pixels.astype(int) - upright).mean() < 2

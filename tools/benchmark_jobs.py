@@ -17,13 +17,11 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from mmcv.ops import nms
 from mmdet.apis import DetInferencer
 from mmengine.config import Config
 from mmengine.runner import Runner
-from mmengine.structures import InstanceData
 
-from wlu_mmdet import MNMS, Predictor, WLURunner
+from wlu_mmdet import Predictor, WLURunner
 from wlu_mmdet.apis.predict.command import Output, predict_files
 from wlu_mmdet.apis.predict.video import read_frames
 from wlu_mmdet.datasets.pipelines import innermost
@@ -147,18 +145,8 @@ def testing(cfg: Config, checkpoint: str, folder: Path, count: int = 5000) -> Ro
     yield f"Testing {count:,} images, less the network", [seconds(*side) for side in sides]
 
 
-def suppression(*_: Any) -> Rows:
-    torch.manual_seed(0)
-    for side in (2000, 10_000):
-        corners, scores = side * torch.rand(100_000, 2), torch.rand(100_000)
-        boxes = torch.cat([corners, corners + 10 + 50 * torch.rand(100_000, 2)], dim=1)
-        candidates = InstanceData(bboxes=boxes, scores=scores, labels=torch.zeros(100_000))
-        jobs: list[Callable] = [partial(MNMS(0.45), candidates), partial(nms, boxes, scores, 0.45)]
-        yield f"100,000 boxes on {side:,} px square", median_seconds(jobs, CPU, 1)
-
-
 def main() -> None:
-    parts = {each.__name__: each for each in (files, training, testing, suppression)}
+    parts = {each.__name__: each for each in (files, training, testing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
     parser.add_argument("checkpoint")
