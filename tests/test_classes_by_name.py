@@ -10,6 +10,7 @@ from mmengine.config import Config
 
 from wlu_mmdet import Predictor, calibrate, evaluate
 from wlu_mmdet.cli import main
+from wlu_mmdet.engine.class_order import trained_order
 
 
 @pytest.fixture
@@ -139,3 +140,12 @@ def test_the_detectors_preference_decides_between_two_labels_of_one_object(
     evaluate(demo_dir / "model.pth", edited("val", double_one), out=tmp_path / "out")
     rows = (tmp_path / "out" / "suspects.csv").read_text().splitlines()
     assert any('"wrong_class"' in row and f'"{doubled[0]}",{doubled[1]}' in row for row in rows)
+
+
+def test_a_published_checkpoint_is_not_reordered_by_a_users_file_at_its_path(edited):
+    file = edited("train", lambda content: content["categories"].reverse())
+    names = tuple(each["name"] for each in json.loads(file.read_text())["categories"])
+    dataset = dict(type="CocoDataset", ann_file=str(file))
+    for metainfo, expected in ((None, names[::-1]), (dict(classes=names[::-1]), names)):
+        meta = dict(cfg=f"train_dataloader = {dict(dataset=dict(dataset, metainfo=metainfo))}")
+        assert trained_order(meta, names[::-1]) == expected

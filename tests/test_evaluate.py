@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from helpers import run, table
 
 from wlu_mmdet.cli import main
@@ -176,3 +177,16 @@ def test_precision_and_recall_by_hand():
     at = [19, 49, 79]  # 0.2, 0.5 and 0.8
     assert curves["precision"][at] == pytest.approx([2 / 3, 1 / 2, 1])
     assert curves["recall"][at] == pytest.approx([2 / 3, 1 / 3, 1 / 3])
+
+
+def test_a_model_that_detects_nothing_scores_zero(demo_dir, tmp_path):
+    stored = torch.load(demo_dir / "model.pth")
+    for name, value in stored["state_dict"].items():
+        if "convs_pred" in name:
+            value.fill_(-20 if name.endswith("bias") else 0)
+    torch.save(stored, tmp_path / "blind.pth")
+    files = (tmp_path / "blind.pth", demo_dir / "scenes" / "val.json")
+    main(["evaluate", *map(str, files), "--out", str(tmp_path)])
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["mAP"]["value"] == 0 and results["objects"] > 0
+    assert "finds none of the objects" in (tmp_path / "report.html").read_text()

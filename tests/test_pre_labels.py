@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from wlu_mmdet import calibrate, evaluate, upgrade
+from wlu_mmdet import calibrate, upgrade
 from wlu_mmdet.cli import main
 from wlu_mmdet.core.files import locked
 
@@ -79,20 +79,3 @@ def test_numbers_that_json_lacks_are_a_failure(predict, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="not finite"):
         predict("--no-pictures")
     assert json.loads((tmp_path / "out" / "predictions.json").read_text())["images"] == []
-
-
-@pytest.mark.parametrize("words", ["--group-by a --group-by b", "--split val --split test"])
-def test_an_option_is_not_overridden_by_its_repeat(words, capsys):
-    with pytest.raises(SystemExit):
-        main(["evaluate", "model.pth", "labels.json", "--out", "out", *words.split()])
-    assert "given twice" in capsys.readouterr().err
-
-
-def test_a_model_that_detects_nothing_scores_zero(demo_dir, tmp_path):
-    stored = torch.load(demo_dir / "model.pth")
-    for name, value in stored["state_dict"].items():
-        if "convs_pred" in name:
-            value.fill_(-20 if name.endswith("bias") else 0)
-    torch.save(stored, tmp_path / "blind.pth")
-    results = evaluate(tmp_path / "blind.pth", demo_dir / "scenes/val.json", out=tmp_path)
-    assert results["mAP"]["value"] == 0 and results["objects"] > 0

@@ -52,8 +52,9 @@ class _StoreOnce(argparse.Action):
     is_given = False
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
-        if self.is_given and getattr(namespace, self.dest) != values:
-            parser.error(f"{option} is given twice, but takes only one value")
+        values, earlier = self.const or values, getattr(namespace, self.dest)
+        if earlier != values and (self.is_given or earlier != parser.get_default(self.dest)):
+            parser.error(f"{option} takes one value, but is given twice")
         self.is_given = True
         setattr(namespace, self.dest, values)
 
@@ -161,7 +162,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(
         "--bfloat16",
         dest="engine",
-        action="store_const",
+        nargs=0,
         const="bfloat16",
         help="--engine bfloat16",
     )
@@ -183,9 +184,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--seeds",
         type=int,
         nargs="+",
-        default=[0, 1, 2],
         metavar="SEED",
-        help="train once with each",
+        help="train once with each; by default, 0 1 2",
     )
     add(
         "--no-rivals",

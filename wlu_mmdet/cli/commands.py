@@ -148,6 +148,9 @@ def _ablate(config: str, out: Path, cfg_options: dict | None = None, **options: 
     from ..report.ablation import accuracy_table
 
     options.pop("device", None)  # `run` has selected it
+    if "checkpoint" in options:
+        trainings = dict(seeds=options.get("seeds"), no_rivals=not options["rivals"])
+        refuse_options("a checkpoint, with which nothing is trained", **trainings)
     results = ablate(load_config(config, cfg_options), out, **options)
     print(f"{accuracy_table(results).markdown()}\nReport: {out / 'report.html'}")
 

@@ -22,7 +22,9 @@ def trained_order(meta: dict, classes: Sequence[str]) -> tuple[str, ...]:
     """
     for settings in stored_datasets(meta, "train_dataloader")[:1]:
         file = Path(settings.get("data_root") or "", settings.get("ann_file", ""))
-        if settings.get("type", "").endswith("CocoDataset") and file.is_file():
+        # Published checkpoints name no classes there, and their path may hold a user's own data.
+        is_own = tuple((settings.get("metainfo") or {}).get("classes", ())) == tuple(classes)
+        if settings.get("type", "").endswith("CocoDataset") and is_own and file.is_file():
             names = [each["name"] for each in mmengine.load(file, "json")["categories"]]
             return tuple(dict.fromkeys([*(name for name in names if name in classes), *classes]))
     return tuple(classes)
