@@ -59,8 +59,8 @@ def find_suspects(detections: BoxTable, objects: BoxTable, limits: np.ndarray) -
         of_labels.append(_label_rows(image, found, labelled, limits[image], classes, rng))
         of_detections.append(_detection_rows(image, found, labelled))
     suspects = [*_label_faults(_joined(of_labels)), *_missing_objects(_joined(of_detections))]
-    listed = [(each.image, each.box) for each in doubles]
-    suspects = doubles + [each for each in suspects if (each.image, each.box) not in listed]
+    listed = {(each.image, *(each.box or ())) for each in doubles}
+    suspects = doubles + [s for s in suspects if (s.image, *(s.box or ())) not in listed]
     return sorted(suspects, key=lambda suspect: -suspect.score)
 
 

@@ -95,7 +95,11 @@ def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) ->
     def contents(size: int) -> set[str]:
         return set(map(digest, known[size]))
 
-    return [path for path in paths(images) if digest(path) in contents(path.stat().st_size)]
+    def is_known(path: Path) -> bool:
+        size = path.stat().st_size
+        return size in known and digest(path) in contents(size)
+
+    return list(filter(is_known, paths(images)))
 
 
 def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:

@@ -80,7 +80,8 @@ def predict_files(
     from .job import Job  # which needs MMDetection
 
     names, others = find_inputs(paths)
-    video = next(filter(is_video, names), None)
+    has_frames = {path: is_video(path) for path in names}  # which opens each GIF and TIFF
+    video = next(filter(has_frames.get, names), None)
     if video and output.label_format():
         cause = f"--format {output.label_format()} labels images, and {video} is a video."
         raise ValueError(f"{cause} Use csv or json.")
@@ -95,13 +96,14 @@ def predict_files(
         inputs=[[str(path), str(path.resolve())] for path in paths],
         intervals=vars(calibrator.coverage) if calibrator else None,
     )
-    with output.recording(settings, sorted(names, key=is_video), predictor.classes) as results:
+    images_first = sorted(names, key=lambda path: has_frames[path])
+    with output.recording(settings, images_first, predictor.classes) as results:
         job = Job(
             predictor, results, names if output.pictures else {}, output.score_thr, candidates
         )
         pending = results.pending()
-        job.images([path for path in pending if not is_video(path)])
-        for path in filter(is_video, pending):
+        job.images([path for path in pending if not has_frames[path]])
+        for path in filter(has_frames.get, pending):
             job.video(path)
 
 

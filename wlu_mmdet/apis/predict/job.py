@@ -19,7 +19,6 @@ from tqdm import tqdm
 from ...core.files import replacing
 from ...datasets.images import as_bgr
 from ..predictor import Predictor
-from .inputs import is_video
 from .pictures import MAX_SIDE, MAX_VIDEO_SIDE, as_jpeg, draw_picture
 from .results import Results, detection_records
 from .threads import in_threads
@@ -71,7 +70,7 @@ class Job:
 
         drawn = in_threads(jpeg if self.names else id, self._detect(readable()))
         for detected, picture in tqdm(drawn, "Images", len(paths), leave=False, disable=None):
-            with self._recording(detected.frame.path) as (records, scratch):
+            with self._recording(detected.frame.path, "jpg") as (records, scratch):
                 records.append(self._record(detected))
                 if scratch:
                     scratch.write_bytes(picture.result())
@@ -80,7 +79,7 @@ class Job:
         """Predict on every frame of one video, animation or stack."""
         load = self.predictor.pipeline.load_frame
         draw = partial(self._picture, max_side=MAX_VIDEO_SIDE)
-        with self._recording(path) as (records, scratch), contextlib.ExitStack() as stack:
+        with self._recording(path, "mp4") as (records, scratch), contextlib.ExitStack() as stack:
             write = stack.enter_context(writing_video(scratch)) if scratch else None
             frames = tqdm(read_frames(path), path.name, leave=False, disable=None)
             detected = self._detect(self._frame(path, load(each), time) for each, time in frames)
@@ -90,12 +89,12 @@ class Job:
                     write(drawn.result(), result.frame.time)
 
     @contextlib.contextmanager
-    def _recording(self, path: Path) -> Iterator[tuple[list[dict], Path | None]]:
+    def _recording(self, path: Path, suffix: str) -> Iterator[tuple[list[dict], Path | None]]:
         """Yield a list for a file's records, and a temporary path for its picture or None.
 
         The records are added to the results even if reading or drawing fails.
         """
-        suffix, problem = "mp4" if is_video(path) else "jpg", None
+        problem = None
         picture = f"pictures/{self.names[path]}.{suffix}" if self.names else None
         records: list[dict] = []
         try:
