@@ -119,7 +119,7 @@ def run(*args, cwd, python=sys.executable, succeeds=True, **env):
         text=True,
         timeout=600,
     )
-    assert (done.returncode == 0) == succeeds, done.stdout[-4000:]
+    assert (done.returncode == 0) == succeeds, done.stdout[-12000:]
     return done.stdout
 
 

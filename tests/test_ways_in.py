@@ -93,6 +93,12 @@ def test_two_cpu_processes_on_loopback(scenes, tmp_path):
     (tmp_path / "ours.py").write_text(
         "_base_ = __import__('wlu_mmdet').config('yolo_wlu_tiny_demo.py')\n"
         "val_evaluator = dict(_delete_=True, type='UncertaintyMetric', score_thr=0)\n"
+        "custom_imports = dict(imports=['wlu_mmdet', 'list_threads'])\n"
+    )
+    (tmp_path / "list_threads.py").write_text(
+        "import atexit, pathlib\n"
+        "names = lambda: [f.read_text() for f in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "atexit.register(lambda: print('At exit:', names()))\n"
     )
     output = run(
         *("-m", "mim", "train", "wlu_mmdet", "ours.py"),
@@ -101,7 +107,10 @@ def test_two_cpu_processes_on_loopback(scenes, tmp_path):
         cwd=tmp_path,
         CUDA_VISIBLE_DEVICES="",
         GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
+        PYTHONPATH=str(tmp_path),
     )
+    at_exit = re.findall(r"At exit: (.*)", output)
+    assert at_exit and "gloo" not in str(at_exit)  # such a thread aborts one run in several
     assert "Epoch(train) [1][4/4]" in output  # 16 images, 2 processes, 2 images each
     true, false = (float(re.findall(rf"wlu/{k}_50: ([\d.]+)", output)[-1]) for k in ("TP", "FP"))
     assert true + false == 5 * 100  # each of 5 images once, though 2 processes load 6

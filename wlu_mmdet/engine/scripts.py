@@ -1,5 +1,6 @@
 """Run MMDetection's shipped scripts, with no copy of them."""
 
+import gc
 import os
 import runpy
 import sys
@@ -8,7 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import mmdet
+import torch
 from mmengine.config import Config
+from mmengine.dist import is_distributed
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
@@ -47,6 +50,11 @@ def run_mmdet_script(name: str) -> None:
         if int(os.getenv("LOCAL_RANK", "0")):
             time.sleep(10)  # if the first process has the same error, it ends the job and says so
         sys.exit(f"Error: {error}")
+    if is_distributed():
+        # gloo aborts the process if one of its threads frees a tensor while Python shuts down.
+        # Those threads end with the process group, which lives as long as the runner's model.
+        gc.collect()
+        torch.distributed.destroy_process_group()
 
 
 def _require_label_files(cfg: Config, stages: tuple[str, ...]) -> None:
