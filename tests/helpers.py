@@ -16,7 +16,9 @@ from mmengine.structures import InstanceData
 
 import wlu_mmdet
 from wlu_mmdet.core.calibration.calibrator import Calibrator
-from wlu_mmdet.core.calibration.fit import Examples, fit_ranker
+from wlu_mmdet.core.calibration.examples import Examples
+from wlu_mmdet.core.calibration.ranking import fit_ranker
+from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.core.table import BoxTable
 from wlu_mmdet.models.plan import Plan
 from wlu_mmdet.models.sources import Batch
@@ -149,10 +151,11 @@ def recorded_training(cfg):
 @torch.no_grad()
 def stand_in_calibrator(model, images):
     """A calibrator that takes the model's own detections for objects."""
-    batch = Batch.of(images[:1], [sample()])
-    detections = model.wlu_plan().detect(model, batch)
-    ones = torch.ones(len(detections.scores), 10)
-    examples = Examples(detections, batch.sizes, ones > 0, ones[:, 0], ones[:, :4])
+    batch = Batch.of(images[:1].repeat(3, 1, 1, 1), [sample() for _ in range(3)])
+    detections = model.wlu_plan().detect(model, batch).replace(others=())
+    own = detections.numpy()
+    objects = own.replace(bboxes=own.bboxes + 0.01, crowd=own.labels < 0, areas=own.scores)
+    examples = Examples.of(LabelledBoxes(detections, batch.sizes, objects))
     return Calibrator(level=0.5).fit_ranking(fit_ranker(examples))
 
 

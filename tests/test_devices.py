@@ -18,11 +18,10 @@ from wlu_mmdet.engine.safe_loading import load_file
 def every_job(demo, like_apple):
     import standin_device
 
-    from wlu_mmdet.apis.fitting import branch
     from wlu_mmdet.core.calibration import ensemble
 
     standin_device.install(like_apple)
-    branch._STEPS = ensemble._STEPS = 50
+    ensemble._STEPS = 50
     options = scene_options(demo / "scenes") | {"work_dir": "work", "train_cfg.max_epochs": 1}
     options |= {"train_dataloader.dataset.indices": 16, "val_dataloader.dataset.indices": 8}
     cfg = load_config("yolo_wlu_tiny_demo", **options, load_from=str(demo / "model.pth"))

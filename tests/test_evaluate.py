@@ -9,11 +9,13 @@ import torch
 from helpers import run, table
 
 from wlu_mmdet.cli import main
+from wlu_mmdet.core.bootstrap import Bootstrap
 from wlu_mmdet.core.calibration import ensemble
 from wlu_mmdet.core.groups import coverage_by_group
 from wlu_mmdet.core.labelled import objects_table
 from wlu_mmdet.core.matching import match
-from wlu_mmdet.core.precision import precision_and_recall, resamples
+from wlu_mmdet.core.precision import precision_and_recall
+from wlu_mmdet.core.scenes import Scenes
 from wlu_mmdet.core.suspects import find_suspects
 
 
@@ -161,7 +163,9 @@ def test_chance_alone_is_seldom_flagged(count, classes, draws, joint):
         detections = objects.replace(scores=rng.random(rows), limits=np.full((rows, 4), 999))
         detections.edge_intervals = (boxes + 5 * missed)[..., None] + [-1, 1]
         matches = match(detections, objects, [0.5])
-        groups = coverage_by_group(matches, coverage, names, None, resamples(count)[:201])
+        groups = coverage_by_group(
+            matches, coverage, names, None, Bootstrap(Scenes(np.arange(count)), 200)
+        )
         alarms += any(group["flagged"] for group in groups)
     assert alarms <= draws / 20
 

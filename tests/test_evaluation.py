@@ -9,10 +9,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from wlu_mmdet.core import precision
+from wlu_mmdet.core.bootstrap import Bootstrap
 from wlu_mmdet.core.errors import false_positives_to_find, positives_at_score
 from wlu_mmdet.core.labelled import objects_table
 from wlu_mmdet.core.matching import AREAS, match
-from wlu_mmdet.core.precision import average_precision, resamples
+from wlu_mmdet.core.precision import average_precision
+from wlu_mmdet.core.scenes import Scenes
 from wlu_mmdet.core.table import BoxTable
 
 IMAGES = 6
@@ -96,7 +98,7 @@ def test_a_resample_equals_pycocotools_on_repeated_images(seed, monkeypatch):
     monkeypatch.setattr(precision, "_MAX_CELLS", 300)
     found, objects = scene(seed)
     found.scores += np.linspace(0, 0.01, 400)  # copies of tied boxes could go in either order
-    weights = resamples(IMAGES)[:4]
+    weights = Bootstrap(Scenes(np.arange(IMAGES)), 3).weights
     for ours, counts in zip(
         average_precision(match(found, objects), weights), weights, strict=True
     ):

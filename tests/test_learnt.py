@@ -7,11 +7,11 @@ from helpers import clustered, iou, table
 
 from wlu_mmdet.core.calibration import ensemble
 from wlu_mmdet.core.calibration.calibrator import Calibrator
+from wlu_mmdet.core.calibration.examples import Examples
 from wlu_mmdet.core.calibration.features import features_of
-from wlu_mmdet.core.calibration.fit import Examples, Ranking, fit_intervals, fit_ranker
 from wlu_mmdet.core.calibration.learnt import interpolate
+from wlu_mmdet.core.calibration.ranking import fit_ranker
 from wlu_mmdet.core.calibration.selection import StepSelector
-from wlu_mmdet.core.coverage import Coverage
 from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
 from wlu_mmdet.postprocess.instances import from_instances
@@ -74,7 +74,7 @@ def test_probabilities_are_the_true_chances(calibration):
 
 def test_a_learnt_score_ranks_better_and_keeps_the_meaning_of_thresholds():
     (fitting, _), (unseen, _) = scenes(300, 3), scenes(500, 4)
-    upgraded = annotated(unseen, Calibrator(rescore=True).fit_labelled(fitting))
+    upgraded = annotated(unseen, Calibrator(upgrade=True).fit_labelled(fitting))
     before, after = unseen.boxes, upgraded.boxes
     gain = upgraded.mean_ap() - unseen.mean_ap()
     assert gain > 0.05
@@ -87,36 +87,54 @@ def test_a_learnt_score_ranks_better_and_keeps_the_meaning_of_thresholds():
 def test_the_later_option_wins_a_tie():
     outputs, _ = scenes(100, 3)
     options = {"strict": outputs, "loose": outputs}
-    assert StepSelector(outputs).choose_learnt_score(options, outputs.boxes.scores)[0] == "loose"
+    assert StepSelector(outputs).choose_learnt_steps(options, outputs.boxes.scores)[0] == "loose"
 
 
 def test_with_few_images_the_learnt_score_is_left_out():
     outputs, _ = scenes(30, 5)
-    calibrator = Calibrator(rescore=True).fit_labelled(outputs)
-    assert "Learnt score: left out. It needs 50 images" in calibrator.notes[0]
+    calibrator = Calibrator(upgrade=True).fit_labelled(outputs)
+    assert "learnt score: left out. They need 50 images" in calibrator.notes[1]
     assert torch.equal(annotated(outputs, calibrator).boxes.scores, outputs.boxes.scores)
 
 
 def test_few_images_whose_boxes_err_together_still_reach_the_level(monkeypatch):
     monkeypatch.setattr(ensemble, "_STEPS", 40)
     unseen, _ = scenes(400, 99, image_effect=0.6)
-    rankings = [fit_ranker(Examples.of(scenes(20, s, image_effect=0.6)[0])) for s in range(12)]
-    fits = [fit_intervals(ranking, Coverage()) for ranking in rankings]
-    coverages = np.array(
-        [inside(unseen, Calibrator().fit_ranking(r))[0][:, :4].mean() for r in rankings]
-    )
+    fits = [Calibrator().fit_labelled(scenes(20, s, image_effect=0.6)[0]) for s in range(12)]
+    coverages = np.array([inside(unseen, each)[0][:, :4].mean() for each in fits])
+    low, high = np.transpose([each.coverage_range for each in fits])
     assert 0.9 < coverages.mean() < 0.96
-    assert 0.4 < np.mean([spread for _, spread in fits]) / coverages.std() < 2.5
+    assert ((low < coverages) & (coverages < high)).sum() >= 11
+    assert (high - low).mean() < 0.25
 
 
 def test_the_score_map_keeps_the_order_of_tied_scores():
-    qualities = torch.rand(500).sort().values
-    ranking = Ranking(None, None, None, qualities)
+    ranking = fit_ranker(Examples.of(scenes(50, 7)[0]))
     knots = ranking.with_learnt_score(torch.tensor([0.5] * 400 + [0.9] * 50)).score_map
-    scores = interpolate(qualities, knots)
+    scores = interpolate(ranking.logits[:, 0].sigmoid().sort().values, knots)
     assert (scores.diff() >= 0).all()
     assert len(scores.unique()) > 100
     assert (scores > 0.7).sum() == pytest.approx(50, abs=5)
+
+
+def test_edges_that_are_off_are_corrected_and_the_intervals_lie_around_the_result():
+    def too_wide(outputs):  # by a tenth on the right, for class 1 alone
+        boxes = outputs.boxes.bboxes.clone()
+        boxes[:, 2] += 0.1 * (boxes[:, 2] - boxes[:, 0]) * outputs.boxes.labels
+        return outputs.with_boxes(outputs.boxes.replace(bboxes=boxes))
+
+    calibrator, unseen = Calibrator(upgrade=True), too_wide(scenes(500, 9)[0])
+    calibrator.fit_labelled(too_wide(scenes(200, 8)[0]))
+    detections, objects = annotated(unseen, calibrator).match([0.5]).pairs()
+    widths = objects.bboxes[:, 2] - objects.bboxes[:, 0]
+    errors = (detections.bboxes - objects.bboxes)[:, 2] / widths
+    assert [errors[objects.labels == k].mean() for k in (0, 1)] == pytest.approx([0, 0], abs=0.01)
+    assert inside(unseen, calibrator)[0].mean(axis=0) == pytest.approx([0.9] * 6, abs=0.035)
+
+
+def test_edges_that_are_right_stay():
+    outputs, _ = scenes(200, 8)
+    assert Calibrator(upgrade=True).fit_labelled(outputs).model.shifter is None
 
 
 def test_a_stored_calibration_gives_the_same(calibration):

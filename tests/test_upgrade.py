@@ -8,24 +8,15 @@ import torch
 from helpers import ROOT, detect, open_model, sample
 
 from wlu_mmdet import Predictor
-from wlu_mmdet.apis.fitting import branch
 from wlu_mmdet.apis.fitting.command import upgrade
-from wlu_mmdet.apis.fitting.steps import Search
 from wlu_mmdet.cli import main
 from wlu_mmdet.core.calibration import ensemble
-from wlu_mmdet.core.labelled import LabelledBoxes, objects_table
 from wlu_mmdet.core.quality import interval_quality
 from wlu_mmdet.core.table import CALIBRATED
 from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.engine.data import labelled_images
 from wlu_mmdet.engine.inference import Network
 from wlu_mmdet.engine.running import run_on_dataset
-from wlu_mmdet.models import VarianceBranch
-from wlu_mmdet.models.plan import Plan
-from wlu_mmdet.models.sources import Decoded
-from wlu_mmdet.models.variance_branch import geometry
-from wlu_mmdet.postprocess import BoxTable, ImageSizes
-from wlu_mmdet.postprocess.pipeline import PostProcessor
 
 WITH_BRANCH = ROOT / "tests" / "released" / "0.1.0" / "upgraded"
 STOCK = {
@@ -42,7 +33,6 @@ STOCK = {
 @pytest.fixture(scope="module", autouse=True)
 def _short_fits():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(branch, "_STEPS", 200)
         patch.setattr(ensemble, "_STEPS", 100)
         yield
 
@@ -59,15 +49,13 @@ def test_a_stock_model_gains_intervals_and_keeps_its_weights(upgraded, demo_dir)
     out, result = upgraded
     assert "Fitted on the 200 images of" in str(result)
     assert result.comparison.gains["mAP"]["low"] > 0
-    ours, proportional = (
-        result.comparison.intervals["methods"][name] for name in ("ours", "proportional")
-    )
-    assert 0.87 < ours["coverage"]["all"] < 0.93
-    assert ours["interval_score"] < 0.9 * proportional["interval_score"]
+    summary = json.loads((out / "fit.json").read_text())
+    assert summary["gain_range"][0] < summary["gain"] == result.comparison.gains["mAP"]["value"]
+    assert 0.87 < summary["coverage_range"][0] < 0.905 < summary["coverage_range"][1] < 0.94
 
     model, original = open_model(out), torch.load(demo_dir / "model.pth")["state_dict"]
     for name, value in model.state_dict().items():
-        assert name.startswith("variance_branch.") or torch.equal(value, original[name])
+        assert torch.equal(value, original[name])
     assert set(detect(model, demo_dir).keys()) >= set(CALIBRATED)
 
 
@@ -76,7 +64,6 @@ def test_flip_through_the_command_line_and_into_onnx(demo_dir, tmp_path, capsys)
     options = ["--flip", "--cfg-options", "train_dataloader=None"]
     main(["upgrade", *model, "--out", str(tmp_path), *options])
     printed = capsys.readouterr().out
-    assert "Variance branch: left out" in printed
     assert "On 200 validation images" in printed
     assert float(re.search(r"\| mAP .*\| ([-+][\d.]+) \(", printed)[1]) > 0.5
 
@@ -138,50 +125,3 @@ def test_a_checkpoint_without_the_branch_is_refused(demo_dir):
 def test_a_model_with_a_branch_exports(tmp_path, capsys):
     main(["export", str(WITH_BRANCH / "model.pth"), "--out", str(tmp_path / "model.onnx")])
     assert "ONNX Runtime agrees" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("shift", "kept"), [(3.0, True), (0.0, False), (-3.0, False)])
-def test_the_branch_is_kept_only_if_it_helps(shift, kept):
-    """Every box lies 3 px to the left of its object, and the branch says ``shift``."""
-    truth, numbers = torch.tensor([[20.0, 20, 50, 50]]).repeat(40, 1), torch.arange(40)
-    moves = torch.tensor([1.0, 0, 1, 0]).expand(40, 4)
-    candidates = BoxTable(numbers, truth - 3 * moves, torch.rand(40), numbers * 0)
-    candidates = candidates.replace(shifts=shift * moves, edge_stds=torch.ones(40, 4))
-    objects = objects_table([[dict(bbox=box, bbox_label=0)] for box in truth.tolist()])
-    sizes = ImageSizes(torch.ones(40, 4), torch.full((40, 4), 99.0), torch.zeros(40, 4))
-    model = open_model(WITH_BRANCH)
-    source = Decoded(model.head_decoder, model.variance_branch)
-    plan = Plan.of(model, PostProcessor(nms=dict(type="nms")), source)
-    search = Search(model, LabelledBoxes(candidates, sizes, objects), plan)
-    search.try_branch()
-    assert bool(search.plan.source.branch) == kept
-    assert search.plan.post.changes_from(plan.post) == (dict(correct_edges=True) if kept else {})
-
-
-def test_the_branch_predicts_what_it_learnt_on_cached_features():
-    maps = [torch.randn(2, 6, 2, 3).half().float() + 2, torch.randn(2, 4, 4, 6).half().float()]
-    corners, extents = 40 * torch.rand(30, 2), torch.full((2, 4), 64.0)
-    found = BoxTable(
-        images=torch.ones(30, dtype=torch.long),
-        cells=torch.arange(30),
-        origins=corners + 5,
-        bboxes=torch.cat([corners, corners + 10], dim=1),
-        scores=torch.rand(30),
-        labels=torch.randint(3, (30,)),
-    )
-    rows = dict(
-        labels=found.labels,
-        geometry=geometry(found, extents),
-        errors=torch.randn(30, 4) / 9,
-        weights=torch.ones(30),
-    )
-    rows["features"], rows["levels"] = branch._at_cells(
-        [x[1].flatten(1) for x in maps], found.cells
-    )
-    learner = branch._Learner(VarianceBranch([6, 4], 3), rows).eval()
-    loss = learner(rows)
-
-    predicted = learner.finished()(maps, found, extents)
-    scales = predicted.edge_stds / 10 / 2**0.5
-    expected = (rows["errors"] - predicted.shifts / 10).abs() / scales + scales.log()
-    assert loss.item() == pytest.approx(expected.mean().item(), abs=2e-3)

@@ -20,8 +20,7 @@ from wlu_mmdet.apis.fitting.result import sample_images
 from wlu_mmdet.apis.loading import load
 from wlu_mmdet.core.boxes import edge_sizes
 from wlu_mmdet.core.calibration.calibrator import Calibrator
-from wlu_mmdet.core.calibration.features import features_of
-from wlu_mmdet.core.calibration.fit import Examples
+from wlu_mmdet.core.calibration.examples import Examples
 from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.core.quality import contains, interval_quality, probability_quality
 from wlu_mmdet.engine.data import labelled_images
@@ -35,7 +34,7 @@ def quantile_regression(fit: Examples, test: Examples) -> np.ndarray:
     """MAPIE's conformalised quantile regression on our features, by boosted trees, edge by edge."""
 
     def inputs(examples: Examples, edge: int) -> np.ndarray:
-        own = features_of(examples.detections, examples.sizes)
+        own = examples.features
         columns = [own.boxes, own.measures[:, edge], examples.detections.labels[:, None]]
         return torch.cat(columns, dim=1).numpy()
 
@@ -49,13 +48,15 @@ def quantile_regression(fit: Examples, test: Examples) -> np.ndarray:
         model.conformalize(known[hits & held_out], errors[hits & held_out, edge])
         ends.append(model.predict_interval(inputs(test, edge))[1][..., 0])
     boxes = test.detections.bboxes.numpy()[..., None]
-    limits = test.sizes.limits[test.detections.images].numpy()[..., None]
+    limits = test.labelled.sizes.limits[test.detections.images].numpy()[..., None]
     return (boxes + np.stack(ends, axis=1) * edge_sizes(boxes[..., 0])[..., None]).clip(0, limits)
 
 
 def other_probabilities(fit: Examples, test: Examples) -> dict[str, np.ndarray]:
     def inputs(examples: Examples) -> np.ndarray:
-        boxes = examples.detections.bboxes / examples.sizes.limits[examples.detections.images]
+        boxes = (
+            examples.detections.bboxes / examples.labelled.sizes.limits[examples.detections.images]
+        )
         places = [(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]
         return torch.cat([examples.detections.scores[:, None], *places], dim=1).clamp(0, 1).numpy()
 

@@ -24,7 +24,10 @@ from mmengine.model import revert_sync_batchnorm
 
 from wlu_mmdet.apis.loading import plugin_config
 from wlu_mmdet.core.calibration.calibrator import Calibrator
-from wlu_mmdet.core.calibration.fit import Examples, fit_ranker
+from wlu_mmdet.core.calibration.examples import Examples
+from wlu_mmdet.core.calibration.ranking import fit_ranker
+from wlu_mmdet.core.labelled import LabelledBoxes
+from wlu_mmdet.core.table import BoxTable, ImageSizes
 from wlu_mmdet.datasets.pipelines import inference_loader, innermost
 from wlu_mmdet.engine.configs.files import load_config
 from wlu_mmdet.engine.logs import quietly
@@ -93,13 +96,17 @@ def abilities(path: Path) -> list[str]:
     fuses = "nms" not in source.skip
     plan = Plan.of(model, plan.post.with_nms("MNMS") if fuses else plan.post, source).clipped()
     detections = plan.detect(model, batch)
-    if not len(ones := torch.ones(len(detections.scores), 10)):
+    if not len(detections):
         raise ValueError("With random weights it gives no box to try")
-    examples = Examples(detections, batch.sizes, ones > 0, ones[:, 0], ones[:, :4])
+    # Its own boxes stand for the objects, in three copies of the image.
+    copies = BoxTable.cat([detections.replace(images=detections.images + i) for i in range(3)])
+    sizes, own = ImageSizes(*(each.repeat(3, 1) for each in batch.sizes)), copies.numpy()
+    objects = own.replace(bboxes=own.bboxes + 0.01, crowd=own.labels < 0, areas=own.scores)
+    examples = Examples.of(LabelledBoxes(copies, sizes, objects))
     plan = replace(plan, calibrator=Calibrator(level=0.5).fit_ranking(fit_ranker(examples)))
     if not plan.predict(model, batch)[0].pred_instances.edge_intervals.isfinite().all():
         raise ValueError("Its intervals are not finite")
-    return ["intervals", *["fusion"] * fuses, *["variance branch"] * bool(model.head_decoder)]
+    return ["intervals", *["fusion"] * fuses, *["decoder"] * bool(model.head_decoder)]
 
 
 def main() -> None:

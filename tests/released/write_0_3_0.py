@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from wlu_mmdet import Calibrator, Predictor
-from wlu_mmdet.apis.fitting import steps
 from wlu_mmdet.cli import main
 from wlu_mmdet.core.calibration.selection import StepSelector
 from wlu_mmdet.experiments.scenes import write_scenes
@@ -20,7 +19,6 @@ scene = shutil.copy(earlier / "scene.png", out)
 
 # Every step is to be frozen, whether it helps here or not.
 StepSelector.choose = lambda self, step, options, **_: list(options)[-("Learnt" in step)]
-steps._MIN_BRANCH_GAIN = -1
 
 for name, options in dict(upgraded=["--flip"], two_stage=[]).items():
     given = [str(earlier / name / file) for file in ("config.py", "model.pth")]

@@ -43,6 +43,7 @@ class Inputs:
     device: str | None = None
     engine: str = "auto"
     rename: Mapping[str, str] | None = None
+    scenes: str | None = None
 
     def __post_init__(self) -> None:
         if is_results_file(self.model):

@@ -1,5 +1,6 @@
 """``Predictor``: from images to detections, in Python."""
 
+import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,11 +13,14 @@ from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.structures import InstanceData
 
+from ..core.calibration.calibrator import calibrator_for, required, thresholds_of
+from ..core.calibration.thresholds import Thresholds
+from ..core.table import ImageSizes
 from ..datasets.image_pipeline import ImagePipeline
 from ..engine.inference import Network
 from ..models.loading import class_counts
 from ..models.validity import checksum_of, embed_calibrator
-from ..postprocess.instances import to_instances
+from ..postprocess.instances import from_instances, to_instances
 from ..postprocess.keys import with_keys
 from .loading import load
 
@@ -38,12 +42,18 @@ class Predictor:
         batch_size: The most images that go through the network at once.
         engine: ``torch``, ``onnxruntime`` or ``bfloat16``. ``auto`` takes ONNX Runtime on a CPU, if
             that is installed and gives torch's results. Finding that out takes a few seconds.
+        recall: Keep only the boxes over a threshold for each class, which gives this recall with
+            90% confidence. A class that cannot reach it keeps all boxes, with a warning.
+        precision: Likewise.
 
     Attributes:
         model: The ``WLUDetector``. Changes to its weights and settings apply from the next call.
         classes: The names of the labels.
         engine: The engine that was chosen.
+        thresholds: For a ``recall`` or ``precision``, the score threshold of each class, by name.
     """
+
+    thresholds: dict[str, float] | None = None
 
     def __init__(
         self,
@@ -54,19 +64,23 @@ class Predictor:
         joint: bool | None = None,
         batch_size: int = 8,
         engine: str = "auto",
+        recall: float | None = None,
+        precision: float | None = None,
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
         self.model, self.batch_size = load(checkpoint, config, device), batch_size
         if asked := {k: v for k, v in dict(level=level, joint=joint).items() if v is not None}:
-            if not (calibrator := self.model.wlu_plan().calibrator):
-                raise ValueError(
-                    "This model has no intervals to set a level for. Run `wlu calibrate`."
-                )
+            calibrator = calibrator_for("Levels", self.model.wlu_plan().calibrator)
             intervals = vars(calibrator.with_coverage(**asked).coverage)
             self.model.test_cfg = with_keys(self.model.test_cfg, intervals=intervals)
         count = max((count for _, count in class_counts(self.model)), default=0)
         self.classes = self.model.classes or tuple(f"class {label}" for label in range(count))
+        self._targets = (recall, precision)
+        if thresholds := self._thresholds():
+            self.thresholds = thresholds.by_class(self.classes)
+            if notes := thresholds.notes(self.classes):
+                warnings.warn(" ".join(notes), stacklevel=2)
         self.pipeline = ImagePipeline(self.model.cfg)
         if engine == "auto" and not self.pipeline.reads_bgr:
             engine = "torch"  # without an image, the loader's channels are unknown
@@ -91,6 +105,30 @@ class Predictor:
         """
         if not isinstance(images, list | tuple):
             return self([images], suppress)[0]
+        results = self._detect_all(images, suppress)
+        if suppress and (thresholds := self._thresholds()):
+            return [found[thresholds.keep(found)] for found in results]
+        return results
+
+    def count(self, image: ImageLike) -> dict[str, list[float]]:
+        """Return, by class, the estimate, low and high of the number of objects in an image.
+
+        That includes objects that the detector misses, and does not depend on any threshold.
+        """
+        calibrator = calibrator_for("Counts", self.model.wlu_plan().calibrator)
+        counter, prepared = required(calibrator.counter), self.prepare(image)
+        detections = from_instances(self._detect_all([prepared], suppress=True))
+        sizes = ImageSizes.of([prepared], True, "cpu")
+        counts = counter.of_images(detections, sizes, calibrator.coverage.level)
+        return counter.named(counts[0], self.classes)
+
+    def _thresholds(self) -> Thresholds | None:
+        """Ask the current calibrator, so that thresholds never outlive it."""
+        if self._targets == (None, None):
+            return None
+        return thresholds_of(self.model.wlu_plan().calibrator, *self._targets)
+
+    def _detect_all(self, images: Sequence[Any], suppress: bool) -> list[InstanceData]:
         results: dict[int, InstanceData] = {}
         for start in range(0, len(images), window := 4 * self.batch_size):
             # Padding changes a network's outputs, so only images of one shape share a batch.

@@ -39,6 +39,12 @@ _SHARED: dict[str, dict[str, Any]] = {
         _NAMES, dest="rename", metavar="LABEL=CLASS", help="the model's name for a labelled class"
     ),
     "--overwrite": dict(_FLAG, help="replace earlier results"),
+    "--precision": dict(type=float, help="choose each class's threshold to give this precision"),
+    "--recall": dict(type=float, help="choose each class's threshold to give this recall"),
+    "--scenes": dict(
+        metavar="PATTERN",
+        help="`folder`, or a regular expression whose match in a path names the video or camera",
+    ),
     "--split": dict(
         choices=["train", "val", "test"], help="the split to use; by default val, or else test"
     ),
@@ -83,7 +89,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_verb("demo", text, "--device", default=Path("work_dirs/demo"))
 
     text = "write a training config for your COCO, Pascal VOC or YOLO labels"
-    add = add_verb("init", text, "--images --config", out="CONFIG")
+    add = add_verb("init", text, "--scenes --images --config", out="CONFIG")
     add("dataset", type=Path, nargs="?", help="a folder in which the splits are found")
     add(
         "--train",
@@ -114,7 +120,8 @@ def build_parser() -> argparse.ArgumentParser:
         help="the class names, one on each line",
     )
 
-    shared = "--level --joint --images --split --map --config --cfg-options --device --engine"
+    data = "--images --split --map --scenes --config --device --engine"
+    shared = f"--level --joint {data} --cfg-options"
     for name, text in (
         ("calibrate", "fit probabilities, and intervals with a stated coverage"),
         ("upgrade", "raise a trained detector's mAP, and calibrate it"),
@@ -132,7 +139,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("--flip", **_FLAG, help="also detect in the mirror image, and fuse the boxes of both")
 
     text = "detect objects in images, folders and videos, or add intervals to a results file"
-    shared = "--level --joint --calibration --images --config --device --engine"
+    shared = (
+        "--level --joint --recall --precision --calibration --images --config --device --engine"
+    )
     add = add_verb("predict", text, shared, default=Path("predictions"))
     add("model", help=_MODEL)
     text = "images, folders or videos; for a results file, a COCO file that lists its images"
@@ -154,9 +163,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--no-pictures", dest="pictures", action="store_false", help="draw nothing")
 
     text = "measure accuracy and coverage on labelled images, and look for wrong labels"
-    add = add_verb(
-        "evaluate", text, "--calibration --images --split --map --config --device --engine"
-    )
+    add = add_verb("evaluate", text, f"--calibration --recall --precision {data}")
     add("model", help=_MODEL)
     add("labels", type=Path, help=_LABELS)
     add(
@@ -170,9 +177,11 @@ def build_parser() -> argparse.ArgumentParser:
         "also report by `folder`, or by a regular expression's match in each path, as 'day|night'"
     )
     add("--group-by", metavar="PATTERN", help=text)
+    add("--against", metavar="MODEL", help="another checkpoint or results file to compare with")
+    add("--no-suspects", dest="suspects", action="store_false", help="do not look for wrong labels")
 
     text = "measure what each part of YOLO-wLU adds"
-    add = add_verb("ablate", text, "--cfg-options --device --engine")
+    add = add_verb("ablate", text, "--scenes --cfg-options --device --engine")
     add("config", help="a config file, or the name of a shipped one")
     add(
         "checkpoint",
@@ -195,7 +204,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     text = "write one ONNX graph from images to detections"
-    add = add_verb("export", text, "--level --joint --config --device", out="FILE")
+    add = add_verb(
+        "export", text, "--level --joint --recall --precision --config --device", out="FILE"
+    )
     add("model", help="a checkpoint")
 
     text = "time the plugin beside stock MMDetection"

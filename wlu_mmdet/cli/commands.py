@@ -100,9 +100,10 @@ def _model_and_data(first: str, second: str, **options: Any) -> dict[str, Any]:
 def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
     from ..apis.predict.command import Output, predict_files, predict_results_file
 
-    # Two thirds of DETR's detections over 0.3 match nothing.
-    score_thr = options.pop("score_thr", 0.9 if model == _DETR else 0.3)
-    output = Output(out, score_thr, *map(options.pop, ("formats", "pictures", "overwrite")))
+    targets = [options.pop(name, None) for name in ("score_thr", "recall", "precision")]
+    if model == _DETR and targets == [None] * 3:
+        targets[0] = 0.9  # two thirds of DETR's detections over 0.3 match nothing
+    output = Output(out, *targets, *map(options.pop, ("formats", "pictures", "overwrite")))
     calibration, images = options.pop("calibration", None), options.pop("images", None)
     if is_results_file(model):
         coverage = {name: options.pop(name, None) for name in ("level", "joint")}
@@ -123,11 +124,7 @@ def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
             return Predictor(model, engine=engine_for_job(engine, images), **options)
 
         predict_files(make_predictor, inputs, output, candidates)
-    print(
-        *output.notes,
-        f"Wrote {output.count} results into {out}, with the scores from {score_thr:g} up",
-        sep="\n",
-    )
+    print(*output.notes, sep="\n")
     if model == _DETR:
         print(f"Its intervals are for photos like COCO's. For yours: wlu calibrate {_DETR} LABELS")
     if output.failures:
@@ -136,7 +133,7 @@ def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
 
 def _evaluate(out: Path, **options: Any) -> None:
     from ..apis.evaluate import evaluate
-    from ..report.evaluation import verdict
+    from ..report.verdict import verdict
 
     results = evaluate(out=out, **options)
     print(*results["notes"], *verdict(results), f"Report: {out / 'report.html'}", sep="\n")

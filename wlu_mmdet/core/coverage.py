@@ -25,19 +25,19 @@ class Coverage:
         """The fewest true positives from which this level can be calibrated."""
         return math.ceil(round(self.level / (1 - self.level), 6))
 
-    def rank(self, count: int, images: int | None = None) -> int:
+    def rank(self, count: int, samples: int | None = None) -> int:
         """Return the index of the conformal quantile among sorted residuals.
 
-        The usual rank is ceil((n + 1) * level). The boxes of one image are not independent, so for
-        n boxes in m images the rank is ceil((n + n / m) * level).
+        The usual rank is ceil((n + 1) * level). The boxes of one scene are not independent, so for
+        n boxes that count as m samples the rank is ceil((n + n / m) * level).
 
         Args:
             count: The number of residuals, n.
-            images: The number of images that they come from, m. By default, n.
+            samples: How many independent samples they count as, m. By default, n.
 
         >>> Coverage(0.9).rank(99)
         89
-        >>> Coverage(0.9).rank(100, images=25)
+        >>> Coverage(0.9).rank(100, samples=25)
         93
         """
         if count < self.boxes_needed:
@@ -46,4 +46,6 @@ class Coverage:
                 f"an object, but the calibration images give {count}. "
                 "Label more images, or ask for a lower level."
             )
-        return min(math.ceil(round((count + count / (images or count)) * self.level, 6)), count) - 1
+        return (
+            min(math.ceil(round((count + count / (samples or count)) * self.level, 6)), count) - 1
+        )

@@ -5,6 +5,7 @@ import csv
 import functools
 import hashlib
 import io
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -59,6 +60,17 @@ def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8", "backslashreplace")  # a file name can hold any bytes
+
+
+def as_json(content: Any) -> Any:
+    """Return plain data with None for NaN, which JSON lacks."""
+    return json.loads(json.dumps(content), parse_constant=lambda _: None)
+
+
+def write_json(path: Path, content: Any) -> Any:
+    """Write :func:`as_json` of the content atomically, and return that."""
+    write_text(path, json.dumps(content := as_json(content), indent=1, ensure_ascii=False))
+    return content
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from scipy.stats import norm
 
+from .bootstrap import Bootstrap
 from .boxes import box_area, edge_sizes
 from .calibration.features import MEASURES
 from .matching import Matches
 from .quality import contains
+from .scenes import natural_key
 from .table import BoxTable
 
 _SIZES, _SCORES = (0, 16, 32, 96, np.inf), (0, 0.3, 0.7, np.inf)
-_MIN_IMAGES, _MIN_BOXES = 5, 20  # a smaller group is not tested
 # Calibration has sampling error too, so smaller gaps are not flagged even if they are significant.
 _COVERAGE_SLACK, _PROBABILITY_SLACK = 0.02, 0.03
 
@@ -33,7 +34,7 @@ def _groups(rows: BoxTable, classes: Sequence[str], image_groups: Sequence[str] 
     names = np.array(image_groups or [""])[rows.images if image_groups else []]
     kinds = dict(
         all={"all": np.ones(len(rows.scores), bool)},
-        group={name: names == name for name in sorted(set(image_groups or ()))},
+        group={name: names == name for name in sorted(set(image_groups or ()), key=natural_key)},
         size=bands(np.sqrt(box_area(rows.bboxes)), _SIZES, " px"),
         score=bands(rows.scores, _SCORES, ""),
     )
@@ -41,23 +42,12 @@ def _groups(rows: BoxTable, classes: Sequence[str], image_groups: Sequence[str] 
     return {(kind, name): mask for kind, masks in kinds.items() for name, mask in masks.items()}
 
 
-def _bootstrap(values: np.ndarray, images: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-    """Return the mean over boxes, with a 95% interval and standard error from resampled images."""
-    sums, counts = (np.bincount(images, summand, weights.shape[1]) for summand in (values, None))
-    totals = weights @ counts
-    means = (weights @ sums)[totals > 0] / totals[totals > 0]
-    low, high = np.percentile(means[1:], [2.5, 97.5])
-    enough = len(values) >= _MIN_BOXES and (counts > 0).sum() >= _MIN_IMAGES
-    error = float(means[1:].std()) if enough else None
-    return dict(boxes=len(values), value=means[0], low=low, high=high, standard_error=error)
-
-
 def _flag(rows: list[dict], gaps: list[float], min_errors: list[float], slack: float) -> None:
     """Set ``flagged`` where a gap exceeds ``slack`` and is significant (Bonferroni, 2.5%)."""
-    limit = norm.isf(0.025 / max(sum(row["standard_error"] is not None for row in rows), 1))
+    limit = norm.isf(0.025 / max(sum(np.isfinite(row["standard_error"]) for row in rows), 1))
     for row, gap, min_error in zip(rows, gaps, min_errors, strict=True):
-        error = row["standard_error"]
-        row["flagged"] = bool(error is not None and gap > max(slack, limit * max(error, min_error)))
+        margin = limit * np.maximum(row["standard_error"], min_error)  # NaN if it is not tested
+        row["flagged"] = bool(gap > slack and gap > margin)
 
 
 def coverage_by_group(
@@ -65,7 +55,7 @@ def coverage_by_group(
     coverage: Mapping[str, Any],
     classes: Sequence[str],
     image_groups: Sequence[str] | None,
-    weights: np.ndarray,
+    bootstrap: Bootstrap,
 ) -> list[dict]:
     """Measure the coverage of the true positives' intervals, and flag groups where it is too low.
 
@@ -74,12 +64,12 @@ def coverage_by_group(
         coverage: The ``level`` and ``joint`` setting of the intervals.
         classes: The name of each label.
         image_groups: The user's group name for each image, or None.
-        weights: (1 + resamples, images) bootstrap weights, from ``resamples``.
+        bootstrap: The resamples of the scenes.
 
     Returns:
         A dict for each non-empty group, with all boxes first. It has the group's ``kind``, ``name``
         and number of ``boxes``; the coverage as ``value``, with ``low``, ``high`` and
-        ``standard_error`` (None for a small group); and ``flagged``.
+        ``standard_error`` (NaN for a small group); and ``flagged``.
     """
     detections, objects = matches.pairs()
     truth, intervals = objects.bboxes.clip(0, detections.limits), detections.edge_intervals
@@ -93,7 +83,8 @@ def coverage_by_group(
     for name, column in zip(MEASURES, inside.T, strict=False):
         parts["edge", name] = (column, groups["all", "all"])
     rows = [
-        dict(kind=kind, name=name, **_bootstrap(values[mask], detections.images[mask], weights))
+        dict(kind=kind, name=name, boxes=int(mask.sum()))
+        | bootstrap.mean(values[mask], detections.images[mask], (0, 1))
         for (kind, name), (values, mask) in parts.items()
         if mask.any()
     ]
@@ -107,7 +98,7 @@ def probabilities_by_group(
     matches: Matches,
     classes: Sequence[str],
     image_groups: Sequence[str] | None,
-    weights: np.ndarray,
+    bootstrap: Bootstrap,
 ) -> list[dict]:
     """Compare probabilities above 0.1 with the share of true positives, and flag biased groups.
 
@@ -122,8 +113,20 @@ def probabilities_by_group(
     stated, rows, min_errors = detections.probabilities, [], []
     for (kind, name), mask in _groups(detections, classes, image_groups).items():
         if mask.any():
-            gap = _bootstrap(is_true[mask] - stated[mask], detections.images[mask], weights)
+            gap = bootstrap.mean(is_true[mask] - stated[mask], detections.images[mask], (-1, 1))
+            gap["boxes"] = int(mask.sum())
             rows.append(dict(kind=kind, name=name, stated=float(stated[mask].mean()), **gap))
             min_errors.append(np.sqrt((stated * (1 - stated))[mask].sum()) / mask.sum())
     _flag(rows, [abs(row["value"]) for row in rows], min_errors, _PROBABILITY_SLACK)
     return rows
+
+
+def reliability(matches: Matches, bootstrap: Bootstrap) -> list[dict]:
+    """Return the mean ``stated`` probability and the share of true positives, in ten equal bins."""
+    counted = ~matches.ignored[0]
+    stated, images = matches.detections.probabilities[counted], matches.detections.images[counted]
+    is_true, bins = matches.matched[0, counted] >= 0, np.minimum(stated * 10, 9).astype(int)
+    return [
+        dict(bootstrap.mean(is_true[rows], images[rows], (0, 1)), stated=float(stated[rows].mean()))
+        for rows in (bins == each for each in np.unique(bins))
+    ]

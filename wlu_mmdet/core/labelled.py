@@ -10,6 +10,7 @@ import torch
 from .boxes import box_area
 from .matching import COCO_IOUS, Matches, match
 from .precision import average_precision
+from .scenes import Appearance, Scenes, find_scenes
 from .table import BoxTable, ImageSizes
 
 
@@ -21,6 +22,10 @@ class LabelledBoxes:
     sizes: ImageSizes
     objects: BoxTable  # of NumPy arrays
     undefined: tuple[int, ...] = ()  # classes that the labels do not define, so cannot judge
+    scenes: Scenes = None  # type: ignore[assignment]  # by default, one for each image
+
+    def __post_init__(self) -> None:
+        self.scenes = self.scenes or Scenes(np.arange(len(self)))
 
     def __len__(self) -> int:
         """Return the number of images."""
@@ -38,7 +43,13 @@ class LabelledBoxes:
         objects = self.objects.replace(images=numbers.numpy()[self.objects.images])
         sizes = ImageSizes(*(values[chosen] for values in self.sizes))
         boxes, objects = boxes[boxes.images >= 0], objects[objects.images >= 0]
-        return replace(self, boxes=boxes, sizes=sizes, objects=objects)
+        scenes = self.scenes.subset(images)
+        return replace(self, boxes=boxes, sizes=sizes, objects=objects, scenes=scenes)
+
+    def with_scenes(self, names: Sequence[str], pattern: str | None = None) -> "LabelledBoxes":
+        """Return a copy whose scenes are found from the images' names and objects."""
+        appearance = Appearance.of(self.objects, self.sizes.limits)
+        return replace(self, scenes=find_scenes(names, appearance, pattern))
 
     def judged(self) -> BoxTable:
         """Return the boxes of the classes that the labels define. ``rows`` index ``self.boxes``."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .boxes import box_area, box_iou, intersection_area
-from .table import BoxTable
+from .table import BoxTable, ranks_in_groups
 
 COCO_IOUS = tuple(np.linspace(0.5, 0.95, 10))
 AREAS = dict(all=(0, 1e10), small=(0, 32**2), medium=(32**2, 96**2), large=(96**2, 1e10))
@@ -23,6 +23,11 @@ class Matches:
     ignored: np.ndarray  # (T, N) neither a true nor a false positive
     counted: np.ndarray  # (G,) objects that count as missed if they are not found
 
+    @property
+    def object_images(self) -> np.ndarray:
+        """The image of each object that counts."""
+        return self.objects.images[self.counted]
+
     def pairs(self) -> tuple[BoxTable, BoxTable]:
         """Return the true positives at the first IoU threshold, and their objects, row by row."""
         hits = self.matched[0] >= 0
@@ -31,7 +36,7 @@ class Matches:
 
 def detection_limit(objects: BoxTable) -> int:
     """Return how many detections of a class count in an image: 100, or more for dense images."""
-    most = int(_ranks(_groups(objects)[~objects.crowd]).max(initial=0)) + 1
+    most = int(ranks_in_groups(_groups(objects)[~objects.crowd]).max(initial=0)) + 1
     return COCO_LIMIT if most <= COCO_LIMIT else max(1000, 2 * most)
 
 
@@ -58,7 +63,7 @@ def match(
         The detections that count, sorted by descending score, and what each one matched.
     """
     order = np.lexsort((detections.images, -detections.scores))
-    ranks = _ranks(_groups(detections)[order])
+    ranks = ranks_in_groups(_groups(detections)[order])
     detections = detections[order[ranks < (limit or detection_limit(objects))]]
     low, high = AREAS[area]
     counted = ~objects.crowd & (objects.areas >= low) & (objects.areas <= high)
@@ -109,11 +114,3 @@ def _overlaps(detections: BoxTable, objects: BoxTable, min_iou: float) -> list[n
 
 def _groups(table: BoxTable) -> np.ndarray:
     return table.images.astype(np.int64) * 2**32 + table.labels
-
-
-def _ranks(groups: np.ndarray) -> np.ndarray:
-    """Count, for each row, the earlier rows of its group."""
-    order = groups.argsort(kind="stable")
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order)) - groups[order].searchsorted(groups[order])
-    return ranks

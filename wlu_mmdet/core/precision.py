@@ -1,15 +1,10 @@
-"""COCO's average precision, and its paired bootstrap over images.
-
-A resample only changes how often each image counts. So boxes are matched once, and all resamples
-are scored together as weights.
-"""
+"""COCO's average precision, under any number of weightings of the images at once."""
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
 from .matching import Matches
 
-RESAMPLES = 500
 _RECALLS = np.linspace(0, 1, 101)
 _MAX_CELLS = 2**18  # resamples times detections at once, so that the arrays stay in the cache
 
@@ -108,16 +103,3 @@ def _class_ap(
         recalls_reached = _RECALLS.searchsorted(found / totals.clip(min=1), side="right")
         aps.append((envelope * np.diff(recalls_reached, prepend=0)).sum(axis=1))
     return np.stack(aps, axis=1) / len(_RECALLS)
-
-
-def resamples(image_count: int, count: int = RESAMPLES) -> np.ndarray:
-    """Return (1 + count, images) weights: all ones, and then seeded bootstrap resamples."""
-    shares = np.full(image_count, 1 / image_count)
-    drawn = np.random.default_rng(0).multinomial(image_count, shares, count)
-    return np.vstack([np.ones(image_count), drawn])
-
-
-def with_interval(values: np.ndarray) -> dict[str, float]:
-    """Return a statistic's ``value``, and the ``low`` and ``high`` of its 95% interval."""
-    low, high = np.nanpercentile(values[1:], [2.5, 97.5])
-    return dict(value=float(values[0]), low=float(low), high=float(high))

@@ -19,10 +19,9 @@ from .calibration.ensemble import FOLDS, fit_ensemble
 from .table import BoxTable
 
 KINDS = ("misplaced_edge", "wrong_class", "box_on_nothing", "missing_object")
-_FAULT_RATE = 0.01  # the prior probability that a label has a given kind of fault
-_MIN_SCORE = 5 * _FAULT_RATE  # below this, a label is no more suspect than one at random
+_MIN_SCORE = 0.5  # below this, a label is more like the others than like a corrupted one
 _MIN_CHANCE, _MAX_DETECTIONS = 0.02, 300  # limit the detections that are compared with the labels
-_MIN_LABELS, _PRIOR = 30, 3.0
+_MIN_LABELS, _PRIOR = 30, 40.0
 _SAME_BOX = 0.9  # the IoU above which two labels are of one object
 
 Rows = dict[str, np.ndarray]  # training examples: `features`, `kinds`, and what a suspect needs
@@ -33,7 +32,7 @@ class Suspect(NamedTuple):
 
     image: int
     kind: str
-    score: float  # the chance of a fault, if one label in a hundred has one of this kind
+    score: float  # from 0.5 to 1: how much more it looks like a corrupted label than a real one
     label: int | None
     box: list[float] | None
     suggested_label: int | None
@@ -70,11 +69,14 @@ def _double_labels(image: int, found: BoxTable, labelled: BoxTable) -> Iterator[
     boxes, labels = labelled.bboxes, labelled.labels
     fits = (_overlaps(boxes, found.bboxes)[0] >= 0.5) & (labels[:, None] == found.labels)
     support = (fits * found.scores).max(axis=1)
+    ranks = support.argsort(kind="stable").argsort()
     rivals = (_overlaps(boxes, boxes)[0] > _SAME_BOX) & (labels[:, None] != labels)
-    for row, other in zip(*np.nonzero(rivals & (support[:, None] < support)), strict=True):
-        box, chance = boxes[row].tolist(), float(support[other] * (1 - support[row]))
-        if chance > _MIN_SCORE:
-            yield Suspect(image, KINDS[1], chance, int(labels[row]), box, int(labels[other]), box)
+    for row, other in zip(*np.nonzero(rivals & (ranks[:, None] < ranks)), strict=True):
+        # On the classifier's scale, these odds rank it with a clear fault of another kind.
+        box, odds = boxes[row].tolist(), float(10 + 100 * support[other] * (1 - support[row]))
+        yield Suspect(
+            image, KINDS[1], odds / (1 + odds), int(labels[row]), box, int(labels[other]), box
+        )
 
 
 def _by_image(
@@ -217,9 +219,11 @@ def _chances(table: Rows, kinds: int) -> tuple[Rows, np.ndarray]:
     def losses(logits: Tensor, rows: Tensor) -> Tensor:
         return cross_entropy(logits.mT, targets[rows].expand(FOLDS, -1), reduction="none")
 
-    inputs = [torch.from_numpy(table[name]) for name in ("features", "labels", "images")]
-    _, logits = fit_ensemble(inputs[0].float(), inputs[1], inputs[2] % FOLDS, losses, kinds, _PRIOR)
-    logits[:, 1:] += np.log(_FAULT_RATE)  # we made a copy of every label
+    features, labels, images = (
+        torch.from_numpy(table[k]) for k in ("features", "labels", "images")
+    )
+    inputs = (features.float(), labels, images % FOLDS)
+    logits = fit_ensemble(*inputs, losses, kinds, _PRIOR).held_out(*inputs)
     return _select(table, real), logits.softmax(dim=1).numpy()[real, 1:]
 
 

@@ -44,7 +44,6 @@ class BoxTable:
     variances: Array = None  # (N, 4) of the encoded x, y, w, h
     edge_stds: Array = None  # (N, 4)
     shifts: Array = None  # (N, 4) the expected error of each edge
-    head_stds: Array = None  # (N, 4) a Gaussian head's edge_stds, where a branch replaced them
 
     # From fusion: (N, 4) weighted statistics of each edge, over the boxes that were fused.
     group_weights: Array = None
@@ -138,7 +137,7 @@ class BoxTable:
     def mirrored(self, widths: Tensor) -> "BoxTable":
         """Return candidates flipped left to right, in images of these (B,) widths."""
         columns = self.columns()
-        names = columns.keys() & {*IN_PIXELS, "head_stds"}
+        names = columns.keys() & set(IN_PIXELS)
         swapped = {name: columns[name][:, [2, 1, 0, 3]] for name in names}
         signs = self.bboxes.new_tensor([-1, 1, -1, 1])
         starts = widths.index_select(0, self.images)[:, None] * (1 - signs) / 2
@@ -159,6 +158,14 @@ def missing_column(name: str) -> ValueError:
 def where(mask: Tensor) -> Tensor:
     """Return the indices at which an (N,) mask is true."""
     return mask.nonzero().squeeze(1)
+
+
+def ranks_in_groups(groups: np.ndarray) -> np.ndarray:
+    """Count, for each row, the earlier rows of its group."""
+    order = groups.argsort(kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - groups[order].searchsorted(groups[order])
+    return ranks
 
 
 def first_of_each(groups: Tensor, rows: Tensor, count: int) -> Tensor:

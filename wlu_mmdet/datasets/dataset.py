@@ -1,6 +1,7 @@
 """The dataset class that all shipped configs use."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,8 @@ class WLUDataset(CocoDataset):
         split: ``train``, ``val`` or ``test``, if ``ann_file`` holds several splits.
         part: A fixed random share of the images: ``(0, 0.2)`` is a fifth, and ``(0.2, 1)`` the
             rest. See :func:`draw`.
+        scenes: A JSON file that maps image names to the names of their scenes. ``part`` then takes
+            or leaves whole scenes. ``wlu init`` writes it.
         voc_origin: Whether VOC coordinates start at 0 or 1. By default, this is inferred from
             all XML files of the dataset.
         ignore_classes: Classes whose boxes become ignore regions for every class.
@@ -49,6 +52,7 @@ class WLUDataset(CocoDataset):
         *args: Any,
         split: str | None = None,
         part: Sequence[float] = (0, 1),
+        scenes: str | None = None,
         voc_origin: int | None = None,
         ignore_classes: Sequence[str] = (),
         omit_classes: Sequence[str] = (),
@@ -60,6 +64,7 @@ class WLUDataset(CocoDataset):
         **kwargs: Any,
     ) -> None:
         self.split, self.part, self.voc_origin = split, part, voc_origin
+        self.scenes = scenes
         self.class_options = (ignore_classes, omit_classes, rename_classes)
         self._no_images: LabelError | None = None
         super().__init__(*args, data_prefix=data_prefix or dict(img=""), **kwargs)
@@ -100,6 +105,7 @@ class WLUDataset(CocoDataset):
         for line in self.notes + labels.remarks:
             print_log(line, "current", logging.WARNING)
         low, high = self.part
+        scenes = json.loads(Path(self.scenes).read_bytes()) if self.scenes else {}
         return [
             dict(
                 img_path=path,
@@ -110,7 +116,8 @@ class WLUDataset(CocoDataset):
                 instances=instances_of(image, class_map, min_size=0 if self.test_mode else 1),
             )
             for image, path in zip(labels.images, paths, strict=True)
-            if image.size and (high - low >= 1 or low <= draw(image.name) < high)
+            if image.size
+            and (high - low >= 1 or low <= draw(scenes.get(image.name, image.name)) < high)
         ]
 
     def filter_data(self) -> list[dict]:

@@ -7,6 +7,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from ..core.scenes import THUMBNAIL
+
 _FLAGS = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH  # IMREAD_COLOR refuses 32-bit grey
 
 
@@ -37,6 +39,13 @@ def decode_image(data: bytes, path: str | Path) -> np.ndarray:
     if image is None:
         raise ValueError(f"{path} is not an image that OpenCV reads, or is damaged.")
     return as_bgr(image)
+
+
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    """Return an (H, W, ...) image as (THUMBNAIL ** 2,) grey values, to find scenes by."""
+    step = max(min(pixels.shape[:2]) // (6 * THUMBNAIL), 1)
+    grey = np.atleast_3d(pixels[::step, ::step]).astype(np.float32).mean(axis=2)
+    return cv2.resize(grey, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA).ravel()
 
 
 def as_bgr(image: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ import torch
 from PIL import Image, ImageOps
 
 from ..core.labelled import LabelledBoxes, objects_table
+from ..core.scenes import relative_names
 from ..core.table import BoxTable, ImageSizes
 from ..core.user_boxes import box_format_problem
 from .discovery.pairing import place_images
@@ -66,7 +67,10 @@ class ResultsFile:
 
 
 def read_results(
-    results: str | Path, labels: str | Path, fitted_for: Mapping[str, Any] | None = None
+    results: str | Path,
+    labels: str | Path,
+    fitted_for: Mapping[str, Any] | None = None,
+    scenes: str | None = None,
 ) -> ResultsFile:
     """Read a results file, and refuse one whose ids, scores or boxes cannot be right.
 
@@ -75,6 +79,7 @@ def read_results(
         labels: A COCO file with the images' ids and sizes. Annotations are optional.
         fitted_for: The ``settings`` of a calibrator. Classes are then numbered as it has them, and
             ``labels`` needs no categories.
+        scenes: The pattern of ``--scenes``.
 
     Returns:
         The detections, sorted by image and then by descending score, with the ground truth.
@@ -107,7 +112,9 @@ def read_results(
     class_map = ClassMap({name: places[name_key(name)] for name in known.category_ids}, set(), 0)
     objects = objects_table([instances_of(image, class_map) for image in known.images])
     detections = BoxTable(*map(torch.from_numpy, columns)).sorted()
-    return ResultsFile(LabelledBoxes(detections, sizes, objects), known, classes, ids)
+    names = relative_names([image.name for image in known.images])
+    labelled = LabelledBoxes(detections, sizes, objects).with_scenes(names, scenes)
+    return ResultsFile(labelled, known, classes, ids)
 
 
 def _read_columns(file: Path) -> tuple[tuple, tuple, np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from mmdet.registry import DATASETS
 from mmengine.config import Config, ConfigDict
 from mmengine.dataset import BaseDataset, pseudo_collate
@@ -15,6 +16,8 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from ..core.files import digest
+from ..core.labelled import objects_table
+from ..core.scenes import Appearance, find_scenes, relative_names
 from ..datasets.pipelines import inference_loader, innermost, leaves, stretches_deep_images
 from .class_order import relabel_by_name
 from .logs import quietly
@@ -73,21 +76,41 @@ def _build_dataset(cfg: Config, split: str, settings: ConfigDict) -> BaseDataset
         raise FileNotFoundError(f"{str(error).rstrip('.')}. {hint}") from error
 
 
-def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) -> list[Path]:
-    """Return the paths of the ``images`` that are also in ``datasets``, under any name."""
+def names_and_appearance(images: BaseDataset) -> tuple[list[str], Appearance]:
+    """Return what :func:`find_scenes` needs to know of a dataset. No image is read."""
+    infos: list = [images.get_data_info(row) for row in range(len(images))]
+    objects = objects_table([info["instances"] for info in infos])
+    limits = np.reshape([[info["width"], info["height"]] * 2 for info in infos], (-1, 4))
+    return relative_names([info["img_path"] for info in infos]), Appearance.of(objects, limits)
+
+
+def readable_datasets(cfg: Config, datasets: Sequence[dict]) -> list[BaseDataset]:
+    """Build those of the datasets whose files are here. A model is often used far from its data."""
+    built = []
+    for settings in datasets:
+        try:
+            built.append(_build_dataset(cfg, "train", ConfigDict(settings)))
+        except (OSError, ValueError):
+            source = settings.get("ann_file", "A dataset")
+            print(f"{source} cannot be read, so overlap with it was not checked.", file=sys.stderr)
+    return built
+
+
+def training_datasets(cfg: Config) -> list[BaseDataset]:
+    """Return the readable training data of the config, or else of its checkpoint."""
+    loader = cfg.get("train_dataloader")
+    return readable_datasets(cfg, leaves(loader) if loader else cfg.get("trained_on", []))
+
+
+def shared_images(images: BaseDataset, others: Sequence[BaseDataset]) -> list[Path]:
+    """Return the paths of the ``images`` that are also in ``others``, under any name."""
 
     def paths(dataset: BaseDataset) -> Iterator[Path]:
         files = (Path(dataset.get_data_info(i)["img_path"]) for i in range(len(dataset)))
         return filter(Path.is_file, files)
 
     known = defaultdict(list)  # by size, so that few files are ever read
-    for settings in datasets:
-        try:
-            dataset = _build_dataset(cfg, "train", ConfigDict(settings))
-        except (OSError, ValueError):  # a model is often used far from its data
-            source = settings.get("ann_file", "A dataset")
-            print(f"{source} cannot be read, so overlap with it was not checked.", file=sys.stderr)
-            continue
+    for dataset in others:
         for path in paths(dataset):
             known[path.stat().st_size].append(path)
 
@@ -102,19 +125,20 @@ def shared_images(cfg: Config, images: BaseDataset, datasets: Sequence[dict]) ->
     return list(filter(is_known, paths(images)))
 
 
-def training_images_among(cfg: Config, images: BaseDataset) -> list[Path]:
-    """Return the paths of the ``images`` that are in the training data of the config or model."""
-    loader = cfg.get("train_dataloader")
-    return shared_images(cfg, images, leaves(loader) if loader else cfg.get("trained_on", []))
-
-
-def require_unseen(cfg: Config, images: BaseDataset) -> None:
-    """Raise ``ValueError`` if any of these calibration images is also a training image."""
-    if seen := training_images_among(cfg, images):
-        raise ValueError(
-            f"{len(seen)} calibration images, such as {seen[0]}, are training images too. "
-            "Intervals from those would be too narrow."
-        )
+def share_a_scene(
+    images: BaseDataset, others: Sequence[BaseDataset], pattern: str | None
+) -> np.ndarray:
+    """Return, for each of the ``images``, whether ``others`` have an image of its scene."""
+    if not others:
+        return np.zeros(len(images), bool)
+    # Names count from each dataset's own folder, so that train/a/1.jpg and val/a/2.jpg can meet.
+    parts = [names_and_appearance(dataset) for dataset in (images, *others)]
+    names = [name for each, _ in parts for name in each]
+    if len(set(names)) < len(names) and not pattern:  # each dataset has a numbering of its own
+        names = [f"{number}/{name}" for number, (each, _) in enumerate(parts) for name in each]
+    layouts = np.concatenate([appearance.layouts for _, appearance in parts])
+    ids = find_scenes(names, Appearance(layouts), pattern).ids
+    return np.isin(ids[: len(images)], ids[len(images) :])
 
 
 def batches(

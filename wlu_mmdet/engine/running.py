@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from mmengine.dataset import BaseDataset, pseudo_collate
 
 from ..core.labelled import LabelledBoxes, objects_table
+from ..core.scenes import THUMBNAIL, find_scenes
 from ..core.table import BoxTable, ImageSizes
+from ..datasets.images import thumbnail
 from ..models.detector import WLUDetector
 from ..models.plan import Plan
 from ..models.sources import Batch, BeforeNMS, NoBoxesBeforeNMS, Source
-from .data import batches
+from .data import batches, names_and_appearance
 from .inference import Network, engine_for_job
 
 _PROBED_IMAGES = 4
@@ -32,6 +35,7 @@ def run_on_dataset(
     title: str = "",
     rows: Sequence[int] | None = None,
     plan: Plan | None = None,
+    scenes: str | None = None,
 ) -> LabelledBoxes:
     """Run the network once on each image.
 
@@ -39,24 +43,34 @@ def run_on_dataset(
         title: Of the progress bar. Without one, there is none.
         rows: The images to take. By default, all.
         plan: By default, the detector's own.
+        scenes: The pattern of ``--scenes``.
 
     Returns:
-        The candidates, on the CPU. ``Plan.finish`` turns them into detections.
+        The candidates, on the CPU, with the scenes of their images.
+        ``Plan.finish`` turns them into detections.
     """
     detector, own_plan = network.current()
     plan, rows = plan or own_plan, range(len(dataset)) if rows is None else rows
+    names, appearance = names_and_appearance(dataset)
+    found = scenes and find_scenes(names, appearance, scenes)  # a wrong pattern fails at once
+    thumbnails = np.full((len(dataset), THUMBNAIL**2), np.nan, np.float32)
     tables, sizes, seen = [], [], 0
-    for batch in map(network.batch, batches(detector.cfg, dataset, rows, title)):
+    for loaded in batches(detector.cfg, dataset, rows, title):
+        for place, image in enumerate(loaded["inputs"], seen):
+            thumbnails[rows[place]] = thumbnail(image.permute(1, 2, 0).numpy())
+        batch = network.batch(loaded)
         candidates = plan.source.candidates(detector, batch, plan.post)
         candidates = candidates.replace(images=candidates.images + seen, others=(), rows=None)
         tables.append(candidates.map(torch.Tensor.cpu))
         sizes.append(batch.sizes)
         seen += len(batch.samples)
+    found = found or find_scenes(names, appearance._replace(thumbnails=thumbnails))
     return LabelledBoxes(
         BoxTable.cat(tables),
         ImageSizes(*(torch.cat(column).cpu() for column in zip(*sizes, strict=True))),
         objects_table([dataset.get_data_info(row)["instances"] for row in rows]),
         getattr(dataset, "undefined_labels", ()),
+        found.subset(rows),
     )
 
 

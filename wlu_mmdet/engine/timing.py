@@ -14,8 +14,6 @@ from ..models.detector import WLUDetector
 from ..models.plan import Plan
 from ..models.sources import Batch
 
-_SECONDS = 20  # about what timing some models may take
-
 
 def median_seconds(
     jobs: Sequence[Callable[[], object]], device: torch.device, rounds: int
@@ -42,9 +40,12 @@ def hardware(device: torch.device) -> str:
 
 @torch.no_grad()
 def milliseconds_per_image(
-    models: Sequence[tuple[WLUDetector, Plan]], images: BaseDataset
+    models: Sequence[tuple[WLUDetector, Plan]], images: BaseDataset, budget: float = 20
 ) -> list[float]:
-    """Return each model's time from a resized image to detections, taking turns on a few images."""
+    """Return each model's time from a resized image to detections, taking turns on a few images.
+
+    It takes about ``budget`` seconds at most.
+    """
 
     def predict(model: Any, plan: Plan, loaded: dict) -> object:
         return plan.predict(model, Batch.of(**model.data_preprocessor(loaded)))
@@ -53,6 +54,7 @@ def milliseconds_per_image(
     jobs = [partial(predict, *model, batch) for batch in loaded for model in models]
     device = next(models[-1][0].parameters()).device
     (once,) = median_seconds([lambda: [job() for job in jobs[: len(models)]]], device, rounds=1)
-    rounds = int(np.clip(_SECONDS / (once * len(loaded)), 1, 9))
+    jobs = jobs[: len(models) * max(int(budget / once / 3), 1)]
+    rounds = int(np.clip(budget / once * len(models) / len(jobs) - 1, 1, 9))
     seconds = np.reshape(median_seconds(jobs, device, rounds), (-1, len(models)))
     return (1e3 * seconds.mean(axis=0)).tolist()

@@ -41,7 +41,7 @@ class WLUDetector(nn.Module):
     Args:
         base: Any detector's class or name. The result is an instance of it. Without one, this is a
             plain one- or two-stage detector, in which the faults of a stock YOLOv3 head are mended.
-        variance_branch: The settings of a ``VarianceBranch``, as ``wlu upgrade`` writes them.
+        variance_branch: The settings of a ``VarianceBranch``, as releases up to 0.2.0 wrote them.
 
     Attributes:
         calibrator: The one that the last checkpoint embedded. ``wlu_plan`` decides whether it

@@ -81,10 +81,7 @@ class Plan:
 
     def finish(self, candidates: LabelledBoxes) -> LabelledBoxes:
         """Turn the stored candidates of a dataset into detections, without running the detector."""
-        boxes = candidates.boxes
-        if boxes.shifts is not None and not getattr(self.source, "branch", None):
-            boxes = boxes.replace(shifts=None, edge_stds=boxes.head_stds)  # as without the branch
-        chunks = self.post(boxes, candidates.sizes).chunks()
+        chunks = self.post(candidates.boxes, candidates.sizes).chunks()
         annotated = [self.annotate(chunk, candidates.sizes) for chunk in chunks]
         return candidates.with_boxes(BoxTable.cat(annotated))
 

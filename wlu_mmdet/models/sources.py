@@ -5,7 +5,7 @@ Source          Detectors                       Allows
 ==============  ==============================  ===================================
 ``FinalBoxes``  Any                             A learnt score, and intervals
 ``BeforeNMS``   Two-stage, and dense heads      Also fusion
-``Decoded``     Heads that have a ``Decoder``   Also flip, the variance branch, export
+``Decoded``     Heads that have a ``Decoder``   Also flip and export
 ==============  ==============================  ===================================
 """
 
@@ -136,7 +136,9 @@ class Decoded(Source):
     """The head's output maps, decoded for the whole batch at once."""
 
     decoder: Decoder
-    branch: nn.Module | None = None  # a fitted VarianceBranch
+    branch: nn.Module | None = (
+        None  # the VarianceBranch of a model that an earlier release upgraded
+    )
 
     def __post_init__(self) -> None:
         self.skip = self.decoder.skip

@@ -1,4 +1,4 @@
-"""A small network that predicts the residuals of a frozen detector's box edges."""
+"""The network that releases 0.1.0 and 0.2.0 added to a detector. It is no longer fitted."""
 
 import math
 from collections.abc import Sequence
@@ -20,8 +20,7 @@ class VarianceBranch(nn.Module):
     """Predicts a Laplace distribution of residual / box size for each edge of a candidate.
 
     The inputs are the head's input features at the candidate's cell, and the candidate's box, score
-    and class. ``wlu upgrade`` adds and fits the branch. Training the detector does not update the
-    branch, which must then be fitted again.
+    and class.
 
     Args:
         in_channels: The number of channels of each level of the head's input.
@@ -40,7 +39,6 @@ class VarianceBranch(nn.Module):
             nn.ReLU(inplace=True),
             nn.Linear(channels, 8),
         )
-        nn.init.zeros_(self.classes.weight)
         self.requires_grad_(False)
 
     def settings(self) -> dict:
@@ -61,7 +59,7 @@ class VarianceBranch(nn.Module):
 
         Returns:
             The candidates with (N, 4) ``edge_stds`` and ``shifts``, the expected residuals, in
-            input pixels. Any earlier ``edge_stds`` are kept as ``head_stds``.
+            input pixels.
         """
         maps = zip(self.levels, features, strict=True)
         cells = torch.cat([level(x.float().flatten(2).transpose(1, 2)) for level, x in maps], dim=1)
@@ -69,29 +67,14 @@ class VarianceBranch(nn.Module):
             0, candidates.images * cells.size(1) + candidates.require("cells")
         )
         box_features = geometry(candidates, extents)
-        shifts, scales = self.distribution(cell_features, box_features, candidates.labels)
-        sizes = edge_sizes(candidates.bboxes)
-        return candidates.replace(
-            shifts=shifts * sizes,
-            edge_stds=scales * sizes * math.sqrt(2),
-            head_stds=candidates.edge_stds,
+        hidden = (
+            self.classes(candidates.labels).add_(cell_features).add_(self.geometry(box_features))
         )
-
-    def distribution(
-        self, cell_features: Tensor, geometry: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the (N, 4) Laplace locations and (N, 4) scales, relative to the box size.
-
-        Args:
-            cell_features: (N, channels) the output of ``levels`` at each candidate's cell.
-            geometry: (N, 11) the result of :func:`geometry`.
-            labels: (N,) class indices.
-        """
-        outputs = self.layers(
-            self.classes(labels).add_(cell_features).add_(self.geometry(geometry))
-        ).float()
-        # With these constants, an unfitted branch predicts residuals of a typical size.
-        return 0.1 * outputs[:, :4], (outputs[:, 4:] - 2.5).clamp(*_LOG_SCALES).exp()
+        outputs, sizes = self.layers(hidden).float(), edge_sizes(candidates.bboxes)
+        scales = (outputs[:, 4:] - 2.5).clamp(*_LOG_SCALES).exp()
+        return candidates.replace(
+            shifts=0.1 * outputs[:, :4] * sizes, edge_stds=scales * sizes * math.sqrt(2)
+        )
 
 
 def geometry(candidates: BoxTable, extents: Tensor) -> Tensor:

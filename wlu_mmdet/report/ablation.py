@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 
+from ..core.scenes import MIN_SCENES
 from . import plots
 from .intervals import coverage_table
 from .page import Gallery, render
@@ -33,7 +34,9 @@ def html_page(results: Mapping[str, Any], example: Mapping[str, Image.Image]) ->
     galleries.append(Gallery(title, list(example.items()), photos=True))
     seeds = ", ".join(map(str, results["seeds"]))
     line = f"{results['images']} images.{f' Means over seeds {seeds}.' if seeds else ''}"
-    return render(f"Ablation on {results['data']}", [line], [*_tables(results), *galleries])
+    return render(
+        f"Ablation on {results['data']}", lines=[line], parts=[*_tables(results), *galleries]
+    )
 
 
 def _tables(results: Mapping[str, Any]) -> list[Table]:
@@ -61,7 +64,8 @@ def accuracy_table(results: Mapping[str, Any]) -> Table:
             + ["" if name == row["name"] else gain(row["gains"][name]) for name in references]
             for row in rows
         ],
-        "Brackets show the 95% confidence interval from a paired bootstrap over images.",
+        "Brackets show the 95% confidence interval from a paired bootstrap over scenes. "
+        f"{results['scenes']} With fewer than {MIN_SCENES} scenes there is none.",
     )
     if results["seeds"]:
         table.header.insert(1, "Weight")

@@ -20,7 +20,8 @@ def draw_detections(
     """Draw boxes, error bars and captions on a copy of an image.
 
     An error bar spans the edge's interval or, without intervals, ± one standard deviation.
-    Detections with ``scores`` get a caption where there is room for one.
+    Detections with ``scores`` get a caption where there is room for one. It shows the
+    probability, or else the score.
 
     Args:
         image: The image that the detections belong to.
@@ -50,7 +51,9 @@ def draw_detections(
         _draw_bars(draw, boxes, ends, line_width)
     if getattr(detections, "scores", None) is not None:
         names = [class_names[label] for label in labels]
-        _draw_captions(picture, boxes, names, detections.scores.tolist(), labels, 12 * line_width)
+        shown = getattr(detections, "probabilities", None)
+        shown = detections.scores if shown is None else shown
+        _draw_captions(picture, boxes, names, shown.tolist(), labels, 12 * line_width)
     return picture
 
 

@@ -3,12 +3,12 @@
 import base64
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from PIL import Image
 
-from .tables import Table
+from .tables import number
 
 
 class Gallery(NamedTuple):
@@ -16,15 +16,14 @@ class Gallery(NamedTuple):
 
     title: str
     pictures: Sequence[tuple[str, Image.Image]]  # (caption, picture)
-    note: str = ""
     photos: bool = False  # embed as JPEG, which is much smaller than PNG for photos
 
 
-def render(title: str, lines: Sequence[str], parts: Sequence[Table | Gallery]) -> str:
-    """Return an HTML page with a title, a paragraph for each line, and a section for each part."""
+def render(title: str, template: str = "page.html", **content: Any) -> str:
+    """Return an HTML page. The default template takes ``lines``, and then ``parts``."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    pages.filters["inline"] = _data_url
-    return pages.get_template("page.html").render(title=title, lines=lines, parts=parts)
+    pages.filters.update(inline=_data_url, number=number)
+    return pages.get_template(template).render(title=title, **content)
 
 
 def _data_url(picture: Image.Image, photo: bool) -> str:

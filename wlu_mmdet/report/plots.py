@@ -34,17 +34,6 @@ def _floats(values: Any) -> np.ndarray:
     return np.array(list(values), float)  # None becomes NaN, which is not drawn
 
 
-def against_threshold(curves: Mapping[str, Any], best: Mapping[str, float]) -> Image.Image:
-    """Return a plot of precision, recall and F1 against the score threshold."""
-    figure, (axis,) = _panels(1, width=5.5)
-    for name in ("precision", "recall", "F1"):
-        axis.plot(curves["threshold"], _floats(curves[name]), label=name)
-    axis.axvline(best["threshold"], color="grey", linewidth=1)
-    axis.set(xlabel="score threshold", xlim=(0, 1), ylim=(0, 1.02))
-    axis.legend(frameon=False)
-    return _picture(figure)
-
-
 def gains(rows: Sequence[Mapping[str, Any]]) -> Image.Image:
     """Return a plot of each method's mAP gain over the first, with its interval and its seeds."""
     figure, (axis,) = _panels(1, height=0.9 + 0.3 * len(rows))

@@ -39,9 +39,10 @@ def number(value: float | None, spec: str = ".1f") -> str:
 
 
 def interval(estimate: Mapping[str, float], spec: str = "+.1f") -> str:
-    """Return an estimate's ``value`` as text, followed by its ``low`` and ``high`` bounds.
+    """Return an estimate's ``value`` as text, followed by its ``low`` and ``high``, if it has them.
 
     >>> interval(dict(value=1.24, low=-0.1, high=2.5))
     '+1.2 (-0.1, +2.5)'
     """
-    return "{} ({}, {})".format(*(number(estimate[key], spec) for key in ("value", "low", "high")))
+    value, low, high = (number(estimate[key], spec) for key in ("value", "low", "high"))
+    return value if low == "n/a" else f"{value} ({low}, {high})"

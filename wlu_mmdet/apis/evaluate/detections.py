@@ -8,6 +8,7 @@ import numpy as np
 
 from ...core.calibration.calibrator import Calibrator
 from ...core.labelled import LabelledBoxes
+from ...datasets.formats.coco import id_key
 from ...datasets.results import read_results
 from ..inputs import Inputs, load_calibration
 
@@ -20,15 +21,17 @@ class Subject:
     calibrator: Calibrator | None
     classes: list[str]
     paths: list[Path]
+    image_ids: list[str]
     read: Callable[[int, Path], np.ndarray | None]  # from an image's index and path to BGR pixels
     facts: dict  # `labels`, `notes`, `trained_on` and `calibrated_on` of results.json
+    split: str | None = None  # within the labels, if they hold several
 
 
 def of_results_file(inputs: Inputs, calibration: str | Path | None) -> Subject:
     """Return the detections in a results file, with what an optional calibration adds."""
     calibrator = load_calibration(calibration) if calibration else None
     fitted_for = calibrator.settings if calibrator else {}
-    results = read_results(inputs.model, str(inputs.labels), fitted_for)
+    results = read_results(inputs.model, str(inputs.labels), fitted_for, inputs.scenes)
 
     def detect() -> LabelledBoxes:
         raw = results.labelled
@@ -38,14 +41,21 @@ def of_results_file(inputs: Inputs, calibration: str | Path | None) -> Subject:
     seen = sum(each in fitted_on for each in results.fingerprints())
     facts = dict(labels=str(inputs.labels), notes=[], trained_on=0, calibrated_on=seen)
     paths = results.find_images(inputs.images)
-    return Subject(detect, calibrator, results.classes, paths, results.picture, facts)
+    ids = [id_key(image.id) for image in results.labels.images]
+    return Subject(detect, calibrator, results.classes, paths, ids, results.picture, facts)
 
 
 def of_checkpoint(inputs: Inputs) -> Subject:
     """Return a checkpoint's detector, with the images of its ``test_dataloader``."""
     from ...datasets.images import read_image  # all of these need MMDetection
     from ...engine.configs.stored import stored_datasets
-    from ...engine.data import labelled_images, notes_on, shared_images, training_images_among
+    from ...engine.data import (
+        labelled_images,
+        notes_on,
+        readable_datasets,
+        shared_images,
+        training_datasets,
+    )
     from ...engine.running import network_for, run_on_dataset
     from ..eval_config import load_with_data
 
@@ -53,16 +63,21 @@ def of_checkpoint(inputs: Inputs) -> Subject:
     images, plan = labelled_images(model.cfg, "test"), model.wlu_plan()
     network = network_for(model, inputs.engine, images, len(images))
     fitted_on = stored_datasets(model.meta, "calib_dataloader", "val_dataloader")
+    fitted_on = fitted_on if plan.calibrator else []
     facts = dict(
         labels=str(images.ann_file),
         notes=[*notes, *notes_on(images), network.note],
-        trained_on=len(training_images_among(model.cfg, images)),
-        calibrated_on=len(shared_images(model.cfg, images, fitted_on)) if plan.calibrator else 0,
+        trained_on=len(shared_images(images, training_datasets(model.cfg))),
+        calibrated_on=len(shared_images(images, readable_datasets(model.cfg, fitted_on))),
     )
-    paths = [Path(images.get_data_info(row)["img_path"]) for row in range(len(images))]
+    infos: list = [images.get_data_info(row) for row in range(len(images))]
+    paths, ids = [Path(i["img_path"]) for i in infos], [id_key(i["img_id"]) for i in infos]
 
     def detect() -> LabelledBoxes:
-        return plan.finish(run_on_dataset(network, images, "Evaluating"))
+        return plan.finish(run_on_dataset(network, images, "Evaluating", scenes=inputs.scenes))
 
-    classes = images.metainfo["classes"]
-    return Subject(detect, plan.calibrator, classes, paths, lambda _, path: read_image(path), facts)
+    def read(_: int, path: Path) -> np.ndarray:
+        return read_image(path)
+
+    classes, split = images.metainfo["classes"], getattr(images, "split", None)
+    return Subject(detect, plan.calibrator, classes, paths, ids, read, facts, split)

@@ -44,7 +44,7 @@ def check(
     cases = {
         "at the configured size": (clutter(1, size, seed=1), thresholds),
         "at another size": (clutter(3, other_size, seed=2), thresholds),
-        "with every candidate": (clutter(2, other_size[::-1], seed=3), [0] * 3),
+        "with every candidate": (clutter(2, other_size[::-1], seed=3), [0, 0, -1e-9]),
         "with no detections": (clutter(2, other_size, seed=4), [2] * 3),
     }
     for name, (images, limits) in cases.items():

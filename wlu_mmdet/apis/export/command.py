@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core.calibration.calibrator import thresholds_of
 from ...core.files import replacing, require_free
 from ...datasets.pipelines import image_steps
 from ...engine.inference import Network
@@ -27,6 +28,8 @@ def export(
     config: Any = None,
     level: float | None = None,
     joint: bool | None = None,
+    recall: float | None = None,
+    precision: float | None = None,
     device: str | None = None,
     overwrite: bool = False,
 ) -> int:
@@ -38,6 +41,8 @@ def export(
         config: The model's config. Needed only if the checkpoint has no usable config.
         level: The coverage of the intervals. By default, the level of the calibration.
         joint: Whether the level holds for all four edges of a box at once.
+        recall: Keep only the boxes over the thresholds for this recall, as ``Predictor`` does.
+        precision: Likewise.
         device: Where PyTorch runs for the comparison. By default the CPU, which agrees best.
         overwrite: Replace ``out`` if it exists.
 
@@ -49,8 +54,11 @@ def export(
         raise RuntimeError("Export needs two more packages. Run: pip install onnx onnxruntime")
     import onnx
 
-    predictor = Predictor(model, config, device or "cpu", level, joint, engine="torch")
-    resizing, reference = _resizing(predictor), WholeModel(predictor.network, tracing=False)
+    predictor = Predictor(
+        model, config, device or "cpu", level, joint, 8, "torch", recall, precision
+    )
+    by_class = thresholds_of(predictor.model.wlu_plan().calibrator, recall, precision)
+    resizing, reference = _resizing(predictor), WholeModel(predictor.network, by_class, False)
     size = resizing["size"] or (416, 416)
     thresholds = [getattr(reference.plan.post, name) for name in THRESHOLDS]
     content = _trace(predictor.model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
@@ -66,6 +74,7 @@ def export(
         classes=predictor.classes,
         preprocessing=dict(resizing, layout="NHWC", dtype="uint8", channels="RGB"),
         intervals=vars(calibrator.coverage) if calibrator else None,
+        thresholds=predictor.thresholds,
     )
     onnx.helper.set_model_props(
         graph, {k: json.dumps(v, ensure_ascii=False) for k, v in metadata.items()}
@@ -101,7 +110,7 @@ def _trace(model: Any, reference: WholeModel, images: torch.Tensor) -> bytes:
     }
     on_cpu = model.data_preprocessor.device.type == "cpu"
     network = Network(model if on_cpu else copy.deepcopy(model).cpu())
-    whole = WholeModel(network, tracing=True).eval()
+    whole = WholeModel(network, reference.by_class, tracing=True).eval()
     with ExportableOps():
         names = dict(input_names=["images", "thresholds"], output_names=outputs)
         return traced(whole, inputs, **names, dynamic_axes=dynamic)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ...core.calibration.thresholds import Thresholds
 from ...datasets.pipelines import resizing_steps
 from ...engine.inference import Network
 from ...models.sources import Batch, Decoded
@@ -36,11 +37,13 @@ class WholeModel(nn.Module):
 
     Args:
         network: A detector whose head has a decoder.
+        by_class: Final score thresholds, if there are any.
         tracing: Use the NMS that exports to ONNX. Its results are valid only in the exported graph.
     """
 
-    def __init__(self, network: Network, tracing: bool) -> None:
+    def __init__(self, network: Network, by_class: Thresholds | None, tracing: bool) -> None:
         super().__init__()
+        self.by_class = by_class
         self.model, plan = network.current()
         if not isinstance(plan.source, Decoded):
             kind = type(self.model).__name__
@@ -65,7 +68,10 @@ class WholeModel(nn.Module):
         for name, value in zip(THRESHOLDS, thresholds.unbind(), strict=True):
             setattr(self.plan.post, name, value)
         batch = Batch(self._preprocess(pixels), [], sizes)
-        columns = self.plan.detect(self.model, batch).columns()
+        detections = self.plan.detect(self.model, batch)
+        if self.by_class:  # which the check turns off together with the other thresholds
+            detections = detections[self.by_class.keep(detections) | (thresholds[2] < 0)]
+        columns = detections.columns()
         return {
             name: columns[column].cpu() for column, name in OUTPUTS.items() if column in columns
         }

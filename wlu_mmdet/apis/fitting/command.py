@@ -4,15 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ...core.calibration.calibrator import Calibrator
 from ...core.coverage import Coverage
 from ...core.files import require_free
-from ...core.table import BoxTable
 from ...datasets.results import read_results
 from ..inputs import Inputs, is_results_file, refuse_options
-from .result import CROSS_VALIDATED, Comparison, FitResult, cross_validate, sample_images
+from .result import CROSS_VALIDATED, SUMMARY, Comparison, FitResult, sample_images
 
 MAX_IMAGES = 3000  # more would not move a quantile that matters
 _MAX_DETECTIONS = 200_000  # of a results file, which may have a thousand for each image
@@ -27,6 +24,7 @@ def calibrate(
     images: str | Path | None = None,
     split: str | None = None,
     rename: Mapping[str, str] | None = None,
+    scenes: str | None = None,
     level: float = 0.9,
     joint: bool = False,
     max_images: int = MAX_IMAGES,
@@ -41,11 +39,14 @@ def calibrate(
         model: A checkpoint, ``detr-resnet-50``, or a COCO results file.
         labels: COCO, Pascal VOC or YOLO labels; for a results file, COCO labels. By default, the
             ``calib_dataloader`` of ``config``, or else its ``val_dataloader``.
-        out: The folder for ``config.py`` and ``model.pth``, or for ``calibration.safetensors``.
+        out: The folder for ``config.py`` and ``model.pth``, or for ``calibration.safetensors``;
+            and for ``fit.json``.
         config: A config file or ``Config``. By default, the one that the checkpoint carries.
         images: The folder of the labels' images, if they are not found near the labels.
         split: ``train``, ``val`` or ``test``. By default ``val``, or else ``test``.
         rename: For class names in the labels, the model's class that they mean, as ``--map``.
+        scenes: ``folder``, or a regular expression whose match in an image's path names its video
+            or camera. By default, scenes are found from the names and the content.
         level: The coverage of the intervals.
         joint: Make the level hold for all four edges of a box at once.
         max_images: The most images to use. Of more, a fixed random sample is taken.
@@ -57,10 +58,12 @@ def calibrate(
     Returns:
         The written ``files``, the ``calibrator``, and ``notes`` on the fit.
     """
-    inputs = Inputs(model, labels, config, images, split, cfg_options, device, engine, rename)
+    data = (model, labels, config, images, split)
+    inputs = Inputs(*data, cfg_options, device, engine, rename, scenes)
+    _require_free_summary(Path(out, SUMMARY), inputs, overwrite)
     options = (Path(out), Coverage(level, joint), max_images, overwrite)
     if is_results_file(model):
-        return _fit_results_file(inputs, *options, rescore=False)
+        return _fit_results_file(inputs, *options, upgrade=False)
     from .detectors import calibrate_detector
 
     return calibrate_detector(inputs, *options)
@@ -76,6 +79,7 @@ def upgrade(
     images: str | Path | None = None,
     split: str | None = None,
     rename: Mapping[str, str] | None = None,
+    scenes: str | None = None,
     level: float = 0.9,
     joint: bool = False,
     max_images: int = MAX_IMAGES,
@@ -94,42 +98,40 @@ def upgrade(
     Returns:
         As :func:`calibrate`, with a ``comparison`` of mAP before and after, on held-out images.
     """
-    inputs = Inputs(model, labels, config, images, split, cfg_options, device, engine, rename)
+    data = (model, labels, config, images, split)
+    inputs = Inputs(*data, cfg_options, device, engine, rename, scenes)
+    _require_free_summary(Path(out, SUMMARY), inputs, overwrite)
     options = (Path(out), Coverage(level, joint), max_images, overwrite)
     if is_results_file(model):
         refuse_options("a results file", flip=flip)
-        return _fit_results_file(inputs, *options, rescore=True)
+        return _fit_results_file(inputs, *options, upgrade=True)
     from .detectors import upgrade_detector
 
     return upgrade_detector(inputs, *options, flip)
 
 
+def _require_free_summary(file: Path, inputs: Inputs, overwrite: bool) -> None:
+    if file.resolve() in (Path(each).resolve() for each in (inputs.model, inputs.labels or "")):
+        raise ValueError(f"{file} is an input, and would be replaced. Choose another --out.")
+    require_free(file, overwrite=overwrite)
+
+
 def _fit_results_file(
-    inputs: Inputs, out: Path, coverage: Coverage, max_images: int, overwrite: bool, rescore: bool
+    inputs: Inputs, out: Path, coverage: Coverage, max_images: int, overwrite: bool, upgrade: bool
 ) -> FitResult:
     require_free(file := out / "calibration.safetensors", overwrite=overwrite)
-    results = read_results(inputs.model, str(inputs.labels))
+    results = read_results(inputs.model, str(inputs.labels), scenes=inputs.scenes)
     count, detections = len(results.labelled), len(results.labelled.boxes.scores)
     max_images = min(max_images, max(count * _MAX_DETECTIONS // detections, 100))
     rows, note = sample_images(count, max_images, inputs.labels)
     labelled, fingerprints = results.labelled.subset(rows), results.fingerprints()
-
-    def fit(images: Any) -> Calibrator:
-        return Calibrator(coverage.level, coverage.joint, rescore).fit_labelled(images)
-
-    def fit_and_apply(training: Any, held_out: Any) -> BoxTable:
-        test = labelled.subset(held_out)
-        return fit(labelled.subset(training)).annotate_all(test.boxes, test.sizes)
-
-    calibrator, comparison = fit(labelled), None
+    calibrator = Calibrator(coverage.level, coverage.joint, upgrade).fit_labelled(labelled)
     calibrator.settings = dict(labels=results.category_ids, classes=results.classes)
     calibrator.settings["fitted_on"] = [fingerprints[row] for row in rows if fingerprints[row]]
-    if rescore and len(others := np.setdiff1d(np.arange(count), rows)) >= len(rows):
-        test = results.labelled.subset(others[sample_images(len(others), len(rows), "")[0]])
-        after = test.with_boxes(calibrator.annotate_all(test.boxes, test.sizes))
-        comparison = Comparison.of(f"On {len(test):,} other images", test, after, calibrator)
-    elif rescore:
-        after = labelled.with_boxes(cross_validate(len(labelled), fit_and_apply))
-        comparison = Comparison.of(CROSS_VALIDATED, labelled, after, calibrator)
+    result = FitResult([file], calibrator, [note, *calibrator.notes])
+    if upgrade and calibrator.held_out:
+        result.comparison = Comparison.of(
+            CROSS_VALIDATED, labelled, calibrator.held_out, calibrator
+        )
     calibrator.save(file)
-    return FitResult([file], calibrator, [note, *calibrator.notes], comparison)
+    return result.with_summary()

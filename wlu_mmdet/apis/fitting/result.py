@@ -1,23 +1,23 @@
 """What a fit wrote, and what an upgrade gains on images that did not fit it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from tqdm import trange
 
+from ...core.bootstrap import Bootstrap
 from ...core.calibration.calibrator import Calibrator
+from ...core.files import write_json
 from ...core.labelled import LabelledBoxes
-from ...core.precision import average_precision, resamples, with_interval
+from ...core.precision import average_precision
 from ...core.quality import interval_quality
-from ...core.table import BoxTable
+from ...core.scenes import MIN_SCENES
 from ...report.intervals import coverage_table
 from ...report.tables import Table, interval, number
 
-CROSS_VALIDATED = "Cross-validated on the calibration images"
+SUMMARY = "fit.json"
+CROSS_VALIDATED = "Cross-validated on the calibration scenes"
 
 
 @dataclass
@@ -29,7 +29,9 @@ class Comparison:
         before: ``mAP``, ``AP50`` and ``AP75``.
         after: Likewise.
         gains: For each of those, the ``value``, and the ``low`` and ``high`` of a 95% interval.
+            Empty if the scenes are too few to tell.
         intervals: The coverage and the width of the intervals, beside those of simpler methods.
+            Only for validation images.
         milliseconds: For one image, before and after. None for a results file.
     """
 
@@ -37,7 +39,7 @@ class Comparison:
     before: dict[str, float]
     after: dict[str, float]
     gains: dict[str, dict[str, float]]
-    intervals: dict[str, Any]
+    intervals: dict[str, Any] | None = None
     milliseconds: list[float] | None = None
 
     @classmethod
@@ -45,21 +47,26 @@ class Comparison:
         cls, title: str, before: LabelledBoxes, after: LabelledBoxes, calibrator: Calibrator
     ) -> "Comparison":
         """Measure two sets of detections on the same images, with a paired bootstrap."""
+        bootstrap, matches = Bootstrap(before.scenes, 200), after.match()
 
         def aps(matches: Any) -> dict[str, np.ndarray]:
-            ap = 100 * average_precision(matches, resamples(len(before)))
+            ap = 100 * average_precision(matches, bootstrap.weights)
             return dict(mAP=ap.mean(axis=1), AP50=ap[:, 0], AP75=ap[:, 5])
 
-        old, new = aps(before.match()), aps(matches := after.match())
+        old, new = aps(before.match()), aps(matches)
+        gains = {k: bootstrap.estimate(new[k] - old[k], matches.object_images) for k in old}
+        has_intervals = after.boxes.edge_intervals is not None
         return cls(
             title,
             before={name: float(values[0]) for name, values in old.items()},
             after={name: float(values[0]) for name, values in new.items()},
-            gains={name: with_interval(new[name] - old[name]) for name in old},
-            intervals=interval_quality(matches, calibrator.describe()),
+            gains={name: gain for name, gain in gains.items() if np.isfinite(gain["low"])},
+            intervals=interval_quality(matches, calibrator.describe()) if has_intervals else None,
         )
 
     def __str__(self) -> str:
+        if not self.gains:
+            return f"The gain is not stated, as that needs objects in {MIN_SCENES} scenes.\n"
         rows = [
             [
                 name,
@@ -74,7 +81,8 @@ class Comparison:
                 ["ms per image", f"{before:.2f}", f"{after:.2f}", f"{after / before - 1:+.1%}"]
             )
         accuracy = Table(self.title, ["", "Before", "After", "Gain (95% interval)"], rows)
-        return f"{accuracy.markdown()}\n{coverage_table(self.intervals).markdown()}"
+        tables = [accuracy, *([coverage_table(self.intervals)] if self.intervals else [])]
+        return "\n".join(table.markdown() for table in tables)
 
 
 @dataclass
@@ -86,8 +94,26 @@ class FitResult:
     notes: list[str]
     comparison: Comparison | None = None
 
+    def with_summary(self) -> "FitResult":
+        """Write what to expect on new scenes into ``fit.json``, beside the other files."""
+        gain = self.comparison.gains.get("mAP") if self.comparison else None
+        assert self.calibrator.held_out
+        scenes = self.calibrator.held_out.scenes
+        summary = dict(
+            **vars(self.calibrator.coverage),
+            images=len(scenes.ids),
+            scenes=scenes.total,
+            coverage_range=self.calibrator.coverage_range,
+            gain=gain and gain["value"],
+            gain_range=gain and [gain["low"], gain["high"]],
+            notes=self.notes,
+        )
+        write_json(file := self.files[0].with_name(SUMMARY), summary)
+        self.files.append(file)
+        return self
+
     def __str__(self) -> str:
-        names = " and ".join(file.name for file in self.files)
+        names = ", ".join(file.name for file in self.files)
         tables = [f"\n{self.comparison}"] if self.comparison else []
         return "\n".join([*self.notes, *tables, f"Wrote {names} into {self.files[0].parent}"])
 
@@ -99,19 +125,3 @@ def sample_images(count: int, at_most: int, source: Any) -> tuple[list[int], str
     rows = sorted(np.random.default_rng(0).permutation(count)[:at_most].tolist())
     sample = f"a sample of {len(rows):,} of the" if len(rows) < count else "the"
     return rows, f"Fitted on {sample} {count:,} images of {source}."
-
-
-def cross_validate(count: int, fit_and_apply: Callable[..., BoxTable]) -> BoxTable:
-    """Return each image's detections from a fit that did not see that image.
-
-    Args:
-        count: The number of images.
-        fit_and_apply: Takes the indices of the images to fit on, and of the held-out images.
-            Returns the detections of the held-out images, numbered from 0.
-    """
-    folds, parts = min(2 if count > 600 else 4, count), []
-    for fold in trange(folds, desc="Cross-validating", leave=False, disable=None):
-        held_out = np.arange(fold, count, folds)
-        part = fit_and_apply(np.setdiff1d(np.arange(count), held_out), held_out)
-        parts.append(part.replace(images=torch.from_numpy(held_out)[part.images]))
-    return BoxTable.cat(parts)

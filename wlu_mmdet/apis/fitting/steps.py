@@ -9,14 +9,10 @@ from ...core.calibration.calibrator import Calibrator
 from ...core.calibration.selection import StepSelector
 from ...core.coverage import Coverage
 from ...core.labelled import LabelledBoxes
-from ...core.table import BoxTable
 from ...models.plan import Plan
-from ...models.sources import Decoded
 from ...models.upgrades import LOOSE_IOU
 from ...postprocess.pipeline import PostProcessor
-from ...postprocess.rescore import DELTAS, UncertaintyScore, relative_stds
-
-_MIN_BRANCH_GAIN = 0.002  # of mAP, to be worth the time that the variance branch takes
+from ...postprocess.rescore import DELTAS, UncertaintyScore
 
 
 class Search:
@@ -43,22 +39,8 @@ class Search:
             nearby = (min(max(self._threshold() + step, 0), 1) for step in (-0.1, 0.1))
             self.attempt("IoU threshold", *map(self._with_threshold, nearby))
 
-    def try_branch(self) -> None:
-        """Try the steps that read the variance branch, and drop it if they gain too little."""
-        plan, mean_aps = self.plan, self.selector.mean_aps
-        self.attempt("Fusion by variance", self.plan.post.with_nms("VarianceMNMS"))
-        self.attempt("Edge correction", self.plan.post.replace(correct_edges=True))
-        stds = relative_stds(likely_objects(self.plan, self.candidates))
-        rescore = dict(type="EdgeScore", neutral=round(stds.nanmedian().nan_to_num().item(), 3))
-        options = (self.plan.post.replace(rescore=dict(rescore, strength=each)) for each in (4, 12))
-        self.attempt("Rescoring", *options)
-        if self.selector.mean_aps[0] - mean_aps[0] < _MIN_BRANCH_GAIN:
-            self.plan = replace(plan, source=Decoded(self.detector.head_decoder))
-            self.selector.mean_aps = mean_aps
-            self.selector.notes.append("The variance branch gains too little, and is left out.")
-
     def calibrated(self, coverage: Coverage, old_scores: Tensor, loosen: bool) -> Plan:
-        """Try a learnt score, and return the final plan with its calibrator.
+        """Try edge correction and a learnt score, and return the final plan with its calibrator.
 
         Args:
             old_scores: The detector's scores before the upgrade, whose distribution is kept.
@@ -69,9 +51,9 @@ class Search:
             loose = self._with_threshold(LOOSE_IOU)
             plans[self._describe(loose)] = self._plan_with(loose)
         finished = {name: plan.finish(self.candidates) for name, plan in plans.items()}
-        choice, ranking = self.selector.choose_learnt_score(finished, old_scores)
+        choice, ranking = self.selector.choose_learnt_steps(finished, old_scores)
         calibrator = Calibrator(**vars(coverage)).fit_ranking(ranking, self.selector.notes)
-        return replace(plans[choice] if choice else self.plan, calibrator=calibrator)
+        return replace(plans[choice], calibrator=calibrator)
 
     def _plan_with(self, post: PostProcessor) -> Plan:
         return Plan.of(self.detector, post, self.plan.source).clipped()
@@ -94,15 +76,7 @@ def fit_upgrade(
     """Try every step in turn, starting from ``plan``. Return the final plan with its calibrator."""
     search = Search(detector, candidates, plan)
     search.try_fusion()
-    if getattr(plan.source, "branch", None):
-        search.try_branch()
     return search.calibrated(coverage, old_scores, loosen=True)
-
-
-def likely_objects(plan: Plan, candidates: LabelledBoxes) -> BoxTable:
-    """Return the best detections without rescoring, as many as there are ground-truth objects."""
-    boxes = replace(plan, post=plan.post.replace(rescore=None)).finish(candidates).boxes
-    return boxes[boxes.scores.argsort(descending=True)[: len(candidates.objects.labels)]]
 
 
 def with_best_delta(plan: Plan, candidates: LabelledBoxes, notes: list[str]) -> Plan:
@@ -119,7 +93,9 @@ def with_best_delta(plan: Plan, candidates: LabelledBoxes, notes: list[str]) -> 
             plan, post=plan.post.replace(rescore=dict(plan.post.rescore or {}, delta=delta))
         )
 
-    products = likely_objects(plan, candidates).require("variances").prod(dim=1)
+    boxes = replace(plan, post=plan.post.replace(rescore=None)).finish(candidates).boxes
+    likely = boxes[boxes.scores.argsort(descending=True)[: len(candidates.objects)]]
+    products = likely.require("variances").prod(dim=1)
     deltas = [delta for delta in DELTAS[::-1] if (products > delta).sum() <= len(products) / 10]
     # The deltas descend, so the mildest one wins a tie.
     best = max(deltas or [1.0], key=lambda delta: with_delta(delta).finish(candidates).mean_ap())

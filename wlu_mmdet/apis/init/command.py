@@ -12,7 +12,7 @@ import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 
-from ...core.files import require_free, write_text
+from ...core.files import require_free, write_json, write_text
 from ...datasets.discovery import find_splits
 from ...datasets.labels import LabelError, name_key
 from ...engine.configs.files import load_config
@@ -37,6 +37,7 @@ def init(
     minutes: float | None = None,
     classes: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    scenes: str | None = None,
 ) -> str:
     """Inspect a dataset and write a config that trains on it.
 
@@ -51,13 +52,14 @@ def init(
         minutes: How long training should take on this machine.
         classes: The classes to learn, in this order. By default, all.
         ignore: Classes whose boxes are neither objects nor background.
+        scenes: The pattern that names scenes, as in ``calibrate``.
 
     Returns:
         A report of the data and the training plan, for the user to read.
     """
     if out.suffix != ".py":
         raise ValueError(f"--out must be a .py file, not {out}.")
-    require_free(out, overwrite=overwrite)
+    require_free(out, _scenes_file(out), overwrite=overwrite)
     if minutes is not None and not 0 < minutes < math.inf:
         raise ValueError(f"--minutes must be positive, not {minutes:g}.")
     if device is None:
@@ -85,7 +87,7 @@ def init(
         for note, count in split.labels.notes.items()
     ]
     chosen = choose_classes(splits, classes, ignore, notes)
-    cut_splits(splits, notes)
+    cut_splits(splits, notes, scenes)
 
     training = chosen.only_learnt(splits["train"].images)
     if not relative_sizes(training):
@@ -95,9 +97,7 @@ def init(
     duration = f"There is no {device_type} device here, so the training time was not measured."
     if local_device:
         with tempfile.TemporaryDirectory() as folder:
-            write_text(
-                draft := Path(folder, "draft.py"), _config(recipe, splits, chosen, limits, start)
-            )
+            _write_config(draft := Path(folder, "draft.py"), recipe, splits, chosen, limits, start)
             seconds = seconds_per_step(load_config(draft), splits["train"], local_device)
         validation_cost = validation_steps(len(splits["val"].images), recipe.batch_size)
         if minutes:
@@ -108,7 +108,7 @@ def init(
             "Change it with --minutes."
         )
     report = _report(splits, chosen.learnt, recipe, notes, start)
-    write_text(out, _config(recipe, splits, chosen, limits, start))
+    _write_config(out, recipe, splits, chosen, limits, start)
     return f"{report}\n{duration}"
 
 
@@ -123,13 +123,19 @@ def _test_limits(splits: dict[str, Part], classes: Classes, notes: list[str]) ->
     return dict(nms_pre=10 * limit, max_per_img=limit)
 
 
-def _config(
+def _scenes_file(config: Path) -> Path:
+    return config.with_suffix(".scenes.json")
+
+
+def _write_config(
+    out: Path,
     recipe: Recipe,
     splits: dict[str, Part],
     classes: Classes,
     limits: dict[str, int],
     start: Start | None,
-) -> str:
+) -> None:
+    data = {name: split.dataset(_scenes_file(out)) for name, split in splits.items()}
     deep = any(split.labels.notes[DEEP] for split in splits.values())
     model = start and Config(dict(model=dict(start.model(len(classes.learnt)), _delete_=True)))
     if model:
@@ -147,10 +153,12 @@ def _config(
         classes=classes.learnt,
         left_out=classes.settings(),
         limits=limits,
-        data={name: split.dataset() for name, split in splits.items()},
+        data=data,
         loader="LoadImageAnyDepth" if deep else "LoadImageFromFile",
     )
-    return text.rstrip() + "\n"
+    if "scenes" in data["train"]:
+        write_json(_scenes_file(out), splits["train"].scenes)
+    write_text(out, text.rstrip() + "\n")
 
 
 def _report(

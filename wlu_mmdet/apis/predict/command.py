@@ -1,5 +1,6 @@
 """``wlu predict``, for a checkpoint with images and videos, or for a results file."""
 
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,21 +12,29 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core.calibration.calibrator import OUTDATED, Calibrator, thresholds_of
+from ...core.calibration.thresholds import Thresholds
 from ...core.files import digest, locked, replacing
+from ...core.labelled import LabelledBoxes
 from ...datasets.results import read_results
-from ..inputs import load_calibration
+from ..inputs import load_calibration, refuse_options
 from .formats import FORMATS
 from .inputs import distinct_stems, find_inputs, is_video
 from .pictures import as_jpeg, draw_picture
 from .results import OUTPUTS, Results, detection_records
+from .tally import Tally
+
+_CHUNK = 512  # images whose counts are held in memory at once
 
 
 @dataclass
 class Output:
-    """What to write, and where. The last three fields say how the job went."""
+    """What to write, and where. The last three fields are filled in, and say how the job went."""
 
     folder: Path
-    score_thr: float = 0.3
+    score_thr: float | None = None  # by default 0.3, unless there is a recall or a precision
+    recall: float | None = None
+    precision: float | None = None
     formats: Sequence[str] = ()  # to write beside predictions.json
     pictures: bool = True
     overwrite: bool = False
@@ -33,15 +42,26 @@ class Output:
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.score_thr <= 1:
-            raise ValueError(f"The score threshold must be in [0, 1], not {self.score_thr:g}.")
+    def thresholds(self, calibrator: Calibrator | None) -> Thresholds:
+        """Return the thresholds that were asked for."""
+        if by_class := thresholds_of(calibrator, self.recall, self.precision):
+            refuse_options("--recall or --precision", score_thr=self.score_thr is not None)
+        return by_class or Thresholds.fixed(0.3 if self.score_thr is None else self.score_thr)
 
     @contextmanager
-    def recording(self, job: dict, inputs: list[Path], classes: Sequence[str]) -> Iterator[Results]:
+    def recording(
+        self, job: dict, inputs: list[Path], classes: Sequence[str], calibrator: Calibrator | None
+    ) -> Iterator[tuple[Results, Thresholds, Tally | None]]:
         """Yield the journal of a job, and write its files at the end, even if interrupted."""
+        thresholds = self.thresholds(calibrator)
+        tally = Tally(calibrator, classes) if calibrator and calibrator.counter else None
+        self.notes += thresholds.notes(classes)
+        if calibrator and not tally:
+            self.notes.append(f"{OUTDATED} For those, calibrate again.")
+        by_class = {name: round(x, 8) for name, x in thresholds.by_class(classes).items()}
+        job = dict(job, thresholds=by_class, intervals=calibrator and vars(calibrator.coverage))
         formats = [name for name in FORMATS if name in self.formats]
-        job = dict(job, output=[self.score_thr, formats, self.pictures])
+        job = dict(job, output=[formats, self.pictures])
         outputs = ["pictures"] * self.pictures + [n for n in OUTPUTS if n.endswith(tuple(formats))]
 
         def convert(records: list[dict]) -> list[Path]:
@@ -50,12 +70,17 @@ class Output:
         with locked(self.folder):
             results = Results(self.folder, job, inputs, outputs, self.overwrite)
             try:
-                yield results
+                yield results, thresholds, tally
             except KeyboardInterrupt:
                 advice = "What is done is kept. The same command does the rest."
                 raise KeyboardInterrupt(advice) from None
             finally:
-                self.count, self.failures = results.save(convert if formats else None)
+                self.count, summary = results.save(convert if formats else None, tally)
+        self.failures = [each["error"] for each in summary["failed"]]
+        self.notes += [summary["drift"]["message"]] if "drift" in summary else []
+        kept = f"the thresholds for {thresholds.target}"
+        kept = kept if thresholds.target else f"the scores from {thresholds.scores[0]:g} up"
+        self.notes.append(f"Wrote {self.count} results into {self.folder}, with {kept}")
 
     def label_format(self) -> str | None:
         """Return one of ``formats`` that labels copies of the images, if there is one."""
@@ -94,12 +119,12 @@ def predict_files(
     settings = dict(
         model=[predictor.identity(), predictor.engine, candidates],
         inputs=[[str(path), str(path.resolve())] for path in paths],
-        intervals=vars(calibrator.coverage) if calibrator else None,
     )
     images_first = sorted(names, key=lambda path: has_frames[path])
-    with output.recording(settings, images_first, predictor.classes) as results:
+    with output.recording(settings, images_first, predictor.classes, calibrator) as recording:
+        results, thresholds, tally = recording
         job = Job(
-            predictor, results, names if output.pictures else {}, output.score_thr, candidates
+            predictor, results, names if output.pictures else {}, thresholds, tally, candidates
         )
         pending = results.pending()
         job.images([path for path in pending if not has_frames[path]])
@@ -129,16 +154,16 @@ def predict_results_file(
         cause = f"--format {output.label_format()} copies the images, and {lost[0]} is missing."
         raise FileNotFoundError(f"{cause} Does --images name their folder?")
     boxes = calibrator.annotate_all(given.labelled.boxes, given.labelled.sizes)
-    boxes = boxes[boxes.scores >= output.score_thr]
     bounds = torch.searchsorted(boxes.images, torch.arange(len(paths) + 1)).tolist()
     numbers = defaultdict(list)  # several ids may name one file
     for number, path in enumerate(paths):
         numbers[path].append(number)
     stems = distinct_stems([Path(path.name or "image") for path in paths])
 
-    def record(number: int) -> dict[str, Any]:
+    def record(number: int, thresholds: Thresholds) -> dict[str, Any]:
         image, path, picture = given.labels.images[number], paths[number], None
         own = boxes[torch.arange(*bounds[number : number + 2])]
+        own = own[thresholds.keep(own)]
         pixels = given.picture(number, path) if output.pictures else None
         if pixels is None and output.pictures and path.is_file():
             output.notes.append(
@@ -156,10 +181,22 @@ def predict_results_file(
         return dict(where, width=width, height=height, detections=detections)
 
     sources = [digest(each) for each in (file, images_file, calibration)]
-    settings = dict(model=sources, intervals=vars(calibrator.coverage))
-    with output.recording(settings, list(numbers), given.classes) as results:
+    job = (dict(model=sources), list(numbers), given.classes, calibrator)
+    with output.recording(*job) as (results, thresholds, tally):
+        tallies = _tallies(tally, given.labelled.with_boxes(boxes))
         for path in results.pending():
-            results.add(path, list(map(record, numbers[path])))
+            results.add(path, [record(n, thresholds) | tallies(n) for n in numbers[path]])
+
+
+def _tallies(tally: Tally | None, labelled: LabelledBoxes) -> Callable[[int], dict]:
+    """Return a function that gives an image's tally, by its index. It works in chunks."""
+
+    @functools.lru_cache(maxsize=4)
+    def of_chunk(start: int) -> list[dict]:
+        part = labelled.subset(range(start, min(start + _CHUNK, len(labelled))))
+        return tally.of_images(part.boxes, part.sizes) if tally else [{}] * len(part)
+
+    return lambda number: of_chunk(number - number % _CHUNK)[number % _CHUNK]
 
 
 def _rounded(column: np.ndarray) -> np.ndarray:

@@ -16,11 +16,15 @@ from mmengine.structures import InstanceData
 from PIL import Image
 from tqdm import tqdm
 
+from ...core.calibration.thresholds import Thresholds
 from ...core.files import replacing
-from ...datasets.images import as_bgr
+from ...core.table import ImageSizes
+from ...datasets.images import as_bgr, thumbnail
+from ...postprocess.instances import from_instances
 from ..predictor import Predictor
 from .pictures import MAX_SIDE, MAX_VIDEO_SIDE, as_jpeg, draw_picture
 from .results import Results, detection_records
+from .tally import Tally
 from .threads import in_threads
 from .video import read_frames, writing_video
 
@@ -40,6 +44,7 @@ class _Detected(NamedTuple):
     frame: _Frame
     detections: InstanceData
     candidates: InstanceData | None
+    tally: dict
 
 
 @dataclass
@@ -49,7 +54,8 @@ class Job:
     predictor: Predictor
     results: Results
     names: dict[Path, str]  # the stem of each file's picture; empty to draw nothing
-    score_thr: float
+    thresholds: Thresholds
+    tally: Tally | None
     candidates: bool
 
     def images(self, paths: list[Path]) -> None:
@@ -111,26 +117,33 @@ class Job:
     def _detect(self, frames: Iterable[_Frame]) -> Iterator[_Detected]:
         for batch in _batches(frames, self.predictor.batch_size):
             inputs = [frame.prepared for frame in batch]
-            kept = [found[found.scores >= self.score_thr] for found in self.predictor(inputs)]
+            found = self.predictor(inputs)
+            kept = [each[self.thresholds.keep(each)] for each in found]
+            tallies: list[dict] = [{}] * len(batch)
+            if self.tally and batch:
+                thumbnails = [thumbnail(each["img"]) for each in inputs]
+                sizes = ImageSizes.of(inputs, True, "cpu")
+                tallies = self.tally.of_images(from_instances(found), sizes, thumbnails)
             before_nms = (
                 self.predictor(inputs, suppress=False) if self.candidates else [None] * len(kept)
             )
-            yield from map(_Detected, batch, kept, before_nms)
+            yield from map(_Detected, batch, kept, before_nms, tallies)
 
     def _record(self, detected: _Detected) -> dict[str, Any]:
-        frame, detections, _ = detected
+        frame, detections, _, tally = detected
         columns = dict(detections.items())
         if not all(each.isfinite().all() for each in columns.values() if torch.is_tensor(each)):
             raise ValueError("the model's output is not finite. Did its training diverge?")
         listed = detection_records(columns, self.predictor.classes)
         height, width = frame.prepared["ori_shape"][:2]
-        return dict(width=width, height=height, detections=listed)
+        return dict(width=width, height=height, detections=listed, **tally)
 
     def _picture(self, detected: _Detected, max_side: int) -> Image.Image:
-        frame, detections, candidates = detected
+        frame, detections, candidates, _ = detected
         panels = [detections]
         if candidates is not None:
-            shown = candidates[candidates.scores >= min(_CANDIDATE_SCORE, self.score_thr)]
+            least = min(_CANDIDATE_SCORE, float(self.thresholds.scores.min()))
+            shown = candidates[candidates.scores >= least]
             panels.insert(0, InstanceData(bboxes=shown.bboxes, labels=shown.labels))
         pixels = frame.pixels if self.predictor.pipeline.reads_bgr else as_bgr(frame.pixels)
         return draw_picture(pixels, panels, self.predictor.classes, max_side)

@@ -1,12 +1,16 @@
 """``predictions.json``, and the journal from which it is made and an interrupted run goes on."""
 
+import base64
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...core.files import replacing, require_free
+from .tally import Tally
 from .written import CHECKSUMS, record_checksums, require_unchanged
 
 FORMAT_VERSION = 2
@@ -32,8 +36,14 @@ def detection_records(columns: Mapping[str, Any], classes: Sequence[str]) -> lis
 
 
 def _outline(text: bytes) -> Any:
-    """Parse JSON without keeping the detections, which can take gigabytes."""
-    return json.loads(text, object_hook=lambda each: None if "box" in each else each)
+    """Parse JSON without keeping the detections and counts, which can take gigabytes."""
+
+    def outline(item: dict) -> dict | None:
+        if "detections" in item and "picture" in item:
+            return dict(picture=item["picture"])
+        return None if "box" in item else item
+
+    return json.loads(text, object_hook=outline)
 
 
 def _journal(out: Path) -> Iterator[tuple[dict, int]]:
@@ -110,27 +120,36 @@ class Results:
     def add(self, path: Path, images: list[dict], error: str | None = None) -> None:
         """Record a file's images, of which a video has several, and any error that it gave."""
         record_checksums(self.out, {each["picture"] for each in images} - {None})
-        entry = dict(path=str(path), stamp=_stamp(path), error=error, images=images)
+        tally = b"".join(each.pop("tally") for each in images if "tally" in each)
+        entry: dict[str, Any] = dict(path=str(path), stamp=_stamp(path), error=error)
+        entry |= dict(tally=base64.b64encode(tally).decode(), images=images)
         with (self.out / _JOURNAL).open("r+b") as journal:
             journal.seek(self.length)
             self._index(entry, journal.write(_encoded(entry) + b"\n"))
             journal.truncate()
 
-    def save(self, convert: Callable[[list[dict]], list[Path]] | None) -> tuple[int, list[str]]:
+    def save(
+        self, convert: Callable[[list[dict]], list[Path]] | None, tally: Tally | None
+    ) -> tuple[int, dict]:
         """Write ``predictions.json``, with any inputs that are still to do as ``unfinished``.
 
         Args:
             convert: Writes the records of a finished job in another format, and lists its files.
+            tally: Gives the run its counts and drift.
 
         Returns:
-            The number of images, and the message of each failure.
+            The number of images, and all of the file but ``images``.
         """
         names = list(map(str, self.inputs))
         entries = [self.entries[name] for name in names if name in self.entries]
         failed = [dict(path=each["path"], error=each["error"]) for each in entries if each["error"]]
-        summary = dict(
+        summary: dict[str, Any] = dict(
             format_version=FORMAT_VERSION, intervals=self.job["intervals"], failed=failed
         )
+        summary["thresholds"] = self.job["thresholds"]
+        rows = {each["path"]: base64.b64decode(each["tally"]) for each in entries if each["tally"]}
+        if tally and rows:
+            summary |= tally.of_run({k: np.frombuffer(v, np.float32) for k, v in rows.items()})
         if unfinished := [name for name in names if name not in self.entries]:
             summary["unfinished"] = unfinished
         elif convert:
@@ -140,10 +159,10 @@ class Results:
             file.write(_encoded(summary)[:-1] + _IMAGES_KEY)
             file.writelines(b", " * (i > 0) + text for i, text in enumerate(self._texts(entries)))
             file.write(b"]}")
-        record_checksums(self.out, [_RESULTS, *summary.get("files", ())])  # type: ignore[misc]
+        record_checksums(self.out, [_RESULTS, *summary.get("files", ())])
         if not unfinished:
             (self.out / _JOURNAL).unlink()
-        return sum(entry["count"] for entry in entries), [each["error"] for each in failed]
+        return sum(entry["count"] for entry in entries), summary
 
     def _texts(self, entries: list[dict]) -> Iterator[bytes]:
         """Yield each entry's records as JSON text, without the brackets around them."""

@@ -1,11 +1,13 @@
 """``Calibrator``: probabilities and intervals for the boxes of any detector."""
 
 import copy
+import functools
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,15 +19,25 @@ from ..boxes import Array, box_area
 from ..coverage import Coverage
 from ..files import replacing
 from ..labelled import LabelledBoxes
+from ..scenes import MIN_SCENES, Scenes
 from ..table import BoxTable, ImageSizes
 from ..user_boxes import as_array, table_from
-from .fit import Examples, Ranking, fit_intervals, fit_ranker
+from .counts import Counter
+from .drift import Reference
+from .examples import Examples
+from .intervals import fit_intervals
 from .learnt import LearntCalibration
 from .linear import LinearCalibration
+from .ranking import Ranking, fit_probabilities, fit_ranker
 from .selection import StepSelector
+from .storage import flattened, restored
+from .thresholds import Curves, Thresholds
 
 FORMAT_VERSION = 3
 _OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
+_PARTS = dict(curves=Curves, counter=Counter, reference=Reference)  # formats 1 and 2 lack these
+OUTDATED = "This calibration is of an older release, and has no thresholds, counts or drift check."
+_Part = TypeVar("_Part")
 _MIN_RECALL = 0.05  # boxes that have nothing to do with the labels match about 2% of them by chance
 
 
@@ -39,21 +51,29 @@ class Calibrator:
     Args:
         level: The coverage of the intervals. A call can ask for another, without a new fit.
         joint: Make the level hold for all four edges of a box at once.
-        rescore: Also learn a new score, and use it if it raises mAP on the given images.
+        upgrade: Also learn to correct the edges, and a new score. Each is used if it raises mAP
+            on held-out scenes.
 
     Attributes:
         coverage: ``level`` and ``joint``.
         notes: What :meth:`fit` found, as sentences.
+        coverage_range: After :meth:`fit`, the lowest and highest coverage to expect on as many new
+            scenes. None if the scenes were too few to tell.
         settings: What it was fitted for, as JSON data. ``labels`` lists the labels that a call
             takes, and ``classes`` their names, if those are known. A checkpoint's calibrator works
             only inside its detector, and has the keys that ``record_upgrade`` describes instead.
     """
 
-    def __init__(self, level: float = 0.9, joint: bool = False, rescore: bool = False) -> None:
-        self.coverage, self.rescore = Coverage(level, joint), rescore
+    def __init__(self, level: float = 0.9, joint: bool = False, upgrade: bool = False) -> None:
+        self.coverage, self.upgrade = Coverage(level, joint), upgrade
+        self.coverage_range: tuple[float, float] | None = None
+        self.held_out: LabelledBoxes | None = None  # the fit's cross-validated detections
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
         self._model: LearntCalibration | LinearCalibration | None = None
+        self.curves: Curves | None = None
+        self.counter: Counter | None = None
+        self.reference: Reference | None = None
 
     @property
     def model(self) -> LearntCalibration | LinearCalibration:
@@ -67,6 +87,7 @@ class Calibrator:
         detections: Sequence[Mapping[str, Array]],
         targets: Sequence[Mapping[str, Array]],
         sizes: Sequence[Sequence[float]],
+        scenes: Sequence[Any] | None = None,
     ) -> "Calibrator":
         """Fit to labelled images that the detector was not trained on. About 100 are enough.
 
@@ -78,12 +99,20 @@ class Calibrator:
             targets: For each image, the ground-truth ``boxes`` (G, 4) and ``labels`` (G,), and
                 optionally ``iscrowd`` (G,).
             sizes: The width and height of each image.
+            scenes: The video or camera of each image, as names or integers. By default, images are
+                of one scene if their ground truth is nearly the same.
 
         Returns:
             This calibrator.
         """
-        if not len(detections) == len(targets) == len(sizes) > 0:
-            raise ValueError("detections, targets and sizes must have one entry for each image.")
+        if (
+            not len(detections)
+            == len(targets)
+            == len(sizes)
+            == len(sizes if scenes is None else scenes)
+            > 0
+        ):
+            raise ValueError("Each argument must have one entry for each image.")
         if not all("scores" in each for each in detections):
             raise ValueError("Each detection needs `scores`. Do the targets come first?")
         seen = (
@@ -95,7 +124,10 @@ class Calibrator:
         objects = table_from(targets, sizes, settings)
         objects = objects.replace(scores=None, crowd=crowd, areas=box_area(objects.bboxes))
         boxes = table_from(detections, sizes, settings).map(torch.from_numpy)
-        self.fit_labelled(LabelledBoxes(boxes, ImageSizes.assumed(sizes), objects))
+        labelled = LabelledBoxes(boxes, ImageSizes.assumed(sizes), objects).with_scenes([])
+        if scenes is not None:
+            labelled.scenes = Scenes.of(scenes, "the argument `scenes`")
+        self.fit_labelled(labelled)
         self.settings = settings  # only now, so that a fit that fails changes nothing
         return self
 
@@ -107,6 +139,8 @@ class Calibrator:
         size: Sequence[float],
         level: float | None = None,
         joint: bool | None = None,
+        recall: float | None = None,
+        precision: float | None = None,
     ) -> BoxTable:
         """Annotate the detections of one image.
 
@@ -121,27 +155,56 @@ class Calibrator:
             size: The width and height of the image.
             level: Another coverage than the calibrator's.
             joint: Likewise.
+            recall: Keep only the boxes over each class's threshold for it; see :meth:`thresholds`.
+            precision: Likewise.
 
         Returns:
-            A table of tensors, in the order of the input: ``bboxes`` (N, 4), clipped to the image;
-            ``scores`` (N,), the learnt ones if there are any; ``probabilities`` (N,);
-            ``edge_intervals`` (N, 4, 2); and ``size_intervals`` (N, 2, 2). ``labels`` is the
-            input as an array.
+            A table of tensors, in the order of the input: ``bboxes`` (N, 4), clipped to the image,
+            and ``scores`` (N,), both with any upgrade applied; ``probabilities`` (N,);
+            ``edge_intervals`` (N, 4, 2); and ``size_intervals`` (N, 2, 2). ``labels`` are
+            those of the input, as an array, and ``rows`` (N,) the boxes' indices there.
         """
         calibrator = self.with_coverage(level=level, joint=joint)
-        if "labels" not in self.settings:
-            raise ValueError("This calibrator belongs to a checkpoint. Use Predictor with that.")
-        image = dict(boxes=boxes, scores=scores, labels=labels)
-        table = table_from([image], [size], self.settings).map(torch.from_numpy)
-        table = calibrator.annotate_all(
-            table.replace(rows=table.indices()), ImageSizes.assumed([size])
+        table = calibrator._annotate_image(boxes, scores, labels, size)
+        if thresholds := thresholds_of(self, recall, precision):
+            table = table[thresholds.keep(table)]
+        table = table[table.rows.argsort()]
+        return table.replace(labels=as_array(labels)[table.rows.numpy()])
+
+    def thresholds(self, recall: float | None = None, precision: float | None = None) -> dict:
+        """Return, by label, the score thresholds that give a recall or a precision at IoU 0.5.
+
+        Each holds with 90% confidence, for the scores that a call returns. A class that cannot
+        reach the target gets 0, and a warning that says what it can reach.
+        """
+        if not (thresholds := thresholds_of(self, recall, precision)):
+            raise ValueError("Give a recall or a precision.")
+        if notes := thresholds.notes(self._labels()):
+            warnings.warn(" ".join(notes), stacklevel=2)
+        return thresholds.by_class(self._labels())
+
+    def count(
+        self,
+        boxes: Array,
+        scores: Array,
+        labels: Array,
+        size: Sequence[float],
+        level: float | None = None,
+    ) -> dict[Any, list[float]]:
+        """Return, by label, the estimate, low and high of one image's number of objects.
+
+        That includes objects that the detector missed. The arguments are those of a call.
+        """
+        level = self.with_coverage(level=level).coverage.level
+        counter, table = required(self.counter), self._annotate_image(boxes, scores, labels, size)
+        return counter.named(
+            counter.of_images(table, ImageSizes.assumed([size]), level)[0], self._labels()
         )
-        return table[table.rows.argsort()].replace(labels=as_array(labels), rows=None)
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file, with the settings as JSON in its metadata."""
         metadata = dict(format_version=str(FORMAT_VERSION), settings=self._settings_json())
-        tensors = {name: value.contiguous().clone() for name, value in self.model.tensors().items()}
+        tensors = {name: value.contiguous().clone() for name, value in self._tensors().items()}
         with replacing(Path(path)) as scratch:
             scratch.write_bytes(save(tensors, metadata))
 
@@ -171,24 +234,41 @@ class Calibrator:
                 f"Only {found:,} of {detectable.sum():,} objects match a detection. Are the labels "
                 "of other images, or the boxes in another format?"
             )
-        if not self.rescore:
+        if not self.upgrade:
             return self.fit_ranking(fit_ranker(Examples.of(labelled)))
         selector, options = StepSelector(labelled), {"the same boxes": labelled}  # none to choose
-        _, ranking = selector.choose_learnt_score(options, labelled.boxes.scores)
+        _, ranking = selector.choose_learnt_steps(options, labelled.boxes.scores)
         return self.fit_ranking(ranking, selector.notes)
 
     def fit_ranking(self, ranking: Ranking, notes: Sequence[str] = ()) -> "Calibrator":
         """Complete a fit whose first stage is done. Return this calibrator."""
-        model, standard_error = fit_intervals(ranking, self.coverage)
-        boxes, images = len(model.errors), int(model.images)
-        # The k-th smallest of n residuals covers k / (n + 1) of new ones. The rank counts from 0.
-        expected = (self.coverage.rank(boxes, images) + 1) / (boxes + 1)
-        low, high = max(expected - 2 * standard_error, 0), min(expected + 2 * standard_error, 1)
-        self._model, self.notes = model, list(notes)
-        self.notes.append(
-            f"The intervals were fitted to {boxes:,} true positives in {images:,} images. "
-            f"On similar data, expect a coverage of {low:.1%} to {high:.1%}."
+        examples = ranking.examples
+        intervals, self.coverage_range = fit_intervals(examples, self.coverage)
+        corrections, probabilities = fit_probabilities(ranking)
+        self._model = LearntCalibration(
+            ranker=ranking.ranker,
+            score_map=ranking.score_map,
+            shifter=examples.shifter,
+            corrections=corrections,
+            **intervals,
         )
+        detections = examples.detections.replace(probabilities=probabilities)
+        self.held_out, sizes = examples.labelled.with_boxes(detections), examples.scene_sizes()
+        final, image_sizes = (
+            self.annotate_all(examples.given, examples.labelled.sizes),
+            examples.labelled.sizes,
+        )
+        self.curves = Curves.fit(examples)
+        self.counter = Counter.fit(self.held_out, final, examples.image_folds())
+        self.reference = Reference.of(final, image_sizes, examples.scenes)
+        outlook = f"Stating their coverage on new scenes needs {MIN_SCENES}."
+        if self.coverage_range:
+            outlook = "On new scenes like these, expect a coverage of {:.1%} to {:.1%}."
+        fitted = f"{sizes.sum():,} true positives in {np.count_nonzero(sizes):,} scenes"
+        outcome = (
+            f"The intervals were fitted to {fitted}. {outlook.format(*self.coverage_range or ())}"
+        )
+        self.notes = [str(examples.scenes), *notes, outcome]
         return self
 
     def with_coverage(self, **coverage: Any) -> "Calibrator":
@@ -226,7 +306,7 @@ class Calibrator:
         """Return the same content as :meth:`save`, as tensors that a checkpoint can embed."""
         text = torch.tensor(list(self._settings_json().encode()), dtype=torch.uint8)
         version = torch.tensor(FORMAT_VERSION)
-        return dict(format_version=version, **self.model.tensors(), valid_for=text)  # the settings
+        return dict(format_version=version, **self._tensors(), valid_for=text)  # the settings
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Tensor]) -> "Calibrator":
@@ -248,11 +328,59 @@ class Calibrator:
             calibrator._model = LinearCalibration(tensors["coefficients"], tensors["errors"])
         else:
             calibrator._model = LearntCalibration.from_tensors(tensors)
+        vars(calibrator).update(
+            {name: restored(kind, name, tensors) for name, kind in _PARTS.items()}
+        )
         return calibrator
 
+    def _tensors(self) -> dict[str, Tensor]:
+        return self.model.tensors() | flattened({name: getattr(self, name) for name in _PARTS})
+
+    def _labels(self) -> list:
+        if "labels" not in self.settings:
+            raise ValueError("This calibrator belongs to a checkpoint. Use Predictor with that.")
+        return self.settings["labels"]
+
+    def _annotate_image(self, boxes: Array, scores: Array, labels: Array, size: Any) -> BoxTable:
+        self._labels()  # raises for a checkpoint's calibrator
+        image = dict(boxes=boxes, scores=scores, labels=labels)
+        table = table_from([image], [size], self.settings).map(torch.from_numpy)
+        return self.annotate_all(table.replace(rows=table.indices()), ImageSizes.assumed([size]))
+
     def _settings_json(self) -> str:
-        options = dict(vars(self.coverage), rescore=self.rescore)
+        options = dict(vars(self.coverage), upgrade=self.upgrade)
         return json.dumps(dict(self.settings, options=options))
+
+
+def calibrator_for(what: str, calibrator: Calibrator | None) -> Calibrator:
+    """Return a model's calibrator, or raise ``ValueError`` if it has none."""
+    if not calibrator:
+        raise ValueError(f"{what} need a calibration, and there is none. Run `wlu calibrate`.")
+    return calibrator
+
+
+@functools.lru_cache(maxsize=8)
+def _chosen(curves: Curves, recall: float | None, precision: float | None) -> Thresholds:
+    return curves.choose(recall, precision)
+
+
+def thresholds_of(
+    calibrator: Calibrator | None, recall: float | None, precision: float | None
+) -> Thresholds | None:
+    """Return the thresholds for one of the two targets, or None if neither is given."""
+    if not (targets := [each for each in (recall, precision) if each is not None]):
+        return None
+    if len(targets) > 1 or not 0 < targets[0] < 1:
+        raise ValueError("Give either a recall or a precision, between 0 and 1, such as 0.9.")
+    curves = required(calibrator_for("Thresholds for a recall or precision", calibrator).curves)
+    return _chosen(curves, recall, precision)
+
+
+def required(part: _Part | None) -> _Part:
+    """Return a part of a calibrator, or raise ``ValueError`` if an older release left it out."""
+    if part is None:
+        raise ValueError(f"{OUTDATED} Calibrate again.")
+    return part
 
 
 def _clipped(detections: BoxTable, sizes: ImageSizes) -> BoxTable:

@@ -1,6 +1,6 @@
 """An ensemble of small networks for cross-fitting.
 
-Each member is trained without one fold of the images. Every training row thus has an out-of-fold
+Each member is trained without one fold of the scenes. Every training row thus has an out-of-fold
 prediction, so the same images can be used to fit and to calibrate. New rows get the members' mean.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 FOLDS = 5
-_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE = 32, 300, 2048, 0.02
+_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE = 32, 300, 1024, 0.02
 _CATEGORY_SCALE = 0.3  # makes the weight decay on category biases about ten times as strong
 
 
@@ -32,8 +32,19 @@ class Ensemble(NamedTuple):
     def members(self, inputs: Tensor, categories: Tensor) -> Tensor:
         """Return every member's (K, N, O) predictions for (N, F) inputs and (N,) categories."""
         inputs, hidden = self._hidden(inputs)
-        hidden = hidden.view(-1, *self.second.shape[:2]).transpose(0, 1)
-        return hidden @ self.second + inputs @ self.linear + self.biases[:, categories]
+        # Two plain products for all members are several times as fast as a batch of thin ones.
+        outputs = hidden @ torch.block_diag(*self.second) + inputs @ torch.cat([*self.linear], 1)
+        outputs = outputs + torch.cat([*self.biases], dim=1).index_select(0, categories)
+        return outputs.unflatten(1, (len(self.second), -1)).transpose(0, 1)
+
+    def held_out(self, inputs: Tensor, categories: Tensor, folds: Tensor) -> Tensor:
+        """Return (N, O) predictions, each by the member that was trained without the row's fold."""
+        categories = categories.clamp(max=self.biases.shape[1] - 1)
+        parts = [
+            self.members(inputs[rows], categories[rows])[folds[rows], torch.arange(len(rows))]
+            for rows in torch.arange(len(inputs)).split(2**12)
+        ]
+        return torch.cat(parts)
 
     def merged(self) -> "Ensemble":
         """Return a single network that predicts the mean of the members."""
@@ -49,7 +60,7 @@ class Ensemble(NamedTuple):
 
     def _hidden(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         inputs = ((inputs - self.centre) / self.spread).clamp(-4, 4)
-        return inputs, (inputs @ self.first + self.first_bias).relu()
+        return inputs, torch.addmm(self.first_bias, inputs, self.first).relu_()
 
 
 @torch.enable_grad()
@@ -60,7 +71,7 @@ def fit_ensemble(
     losses: Callable[[Tensor, Tensor], Tensor],
     outputs: int,
     prior: float,
-) -> tuple[Ensemble, Tensor]:
+) -> Ensemble:
     """Fit K = ``FOLDS`` networks at once, each without one fold of the rows.
 
     Args:
@@ -70,9 +81,6 @@ def fit_ensemble(
         losses: Maps (K, n, O) predictions and their (n,) row indices to (K, n) losses.
         outputs: The number of outputs, O.
         prior: The strength of the Gaussian prior on the weights: weight decay = prior / N.
-
-    Returns:
-        The merged ensemble, and the (N, O) out-of-fold predictions.
     """
     (count, width), generator = inputs.shape, torch.Generator().manual_seed(0)
     shapes = [(FOLDS * _HIDDEN,), (FOLDS, _HIDDEN, outputs), (FOLDS, width, outputs)]
@@ -94,15 +102,9 @@ def fit_ensemble(
     for _ in range(_STEPS):
         rows = torch.randint(count, (_BATCH,), generator=generator)
         rows = rows if count > _BATCH else torch.arange(count)
-        predictions = ensemble().members(inputs[rows], categories[rows])
+        predictions = ensemble().members(inputs.index_select(0, rows), categories[rows])
         optimizer.zero_grad()
         ((losses(predictions, rows) * in_training[:, rows]).sum() / len(rows)).backward()
         optimizer.step()
         schedule.step()
-
-    fitted = Ensemble(*(tensor.detach() for tensor in ensemble()))
-    held_out = [
-        fitted.members(inputs[rows], categories[rows])[folds[rows], torch.arange(len(rows))]
-        for rows in torch.arange(count).split(2**15)
-    ]
-    return fitted.merged(), torch.cat(held_out)
+    return Ensemble(*(tensor.detach() for tensor in ensemble()))

@@ -43,7 +43,7 @@ class LinearCalibration:
 
     coefficients: Tensor  # (8, 2) for the inward and the outward scale
     errors: Tensor  # (n, 5) sorted residuals over their scales: of each edge, and of the worst
-    rescores = False
+    rescores = upgrades = False
 
     def quantiles(self, coverage: Coverage) -> Tensor:
         """Return the (4,) conformal quantiles of the edges."""

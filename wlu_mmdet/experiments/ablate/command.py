@@ -16,12 +16,14 @@ from PIL import Image
 
 from ...apis.loading import load
 from ...core.calibration.calibrator import Calibrator
-from ...core.calibration.fit import Examples, fit_ranker
+from ...core.calibration.examples import Examples
+from ...core.calibration.ranking import fit_ranker
 from ...core.coverage import Coverage
-from ...core.files import digest, require_free, write_text
+from ...core.files import digest, require_free, write_json, write_text
 from ...core.quality import interval_quality
+from ...core.scenes import MIN_SCENES, find_scenes
 from ...datasets.images import read_image
-from ...engine.data import labelled_images
+from ...engine.data import labelled_images, names_and_appearance
 from ...engine.running import earliest_source, first_batches, network_for, run_on_dataset
 from ...engine.timing import hardware
 from ...models.plan import Plan
@@ -43,6 +45,7 @@ def ablate(
     overwrite: bool = False,
     rivals: bool = True,
     engine: str = "auto",
+    scenes: str | None = None,
 ) -> dict[str, Any]:
     """Compare the methods on ``test_dataloader``, and write the results and a report.
 
@@ -54,6 +57,7 @@ def ablate(
         overwrite: Replace an earlier report. Not needed to repeat or extend the same ablation.
         rivals: Also train Gaussian YOLOv3 and Softer-NMS.
         engine: The inference engine, as in ``Predictor``.
+        scenes: The pattern that names scenes, as in ``calibrate``.
 
     Returns:
         The content of ``results.json``.
@@ -69,6 +73,7 @@ def ablate(
     resumes = earlier.get("source") == source and set(earlier["seeds"]) <= set(seeds)
     resumes &= rivals >= earlier.get("rivals", False)
     require_free(stored, out / "results.md", out / "report.html", overwrite=overwrite or resumes)
+    named = scenes and find_scenes(*names_and_appearance(images), scenes)
     out.mkdir(parents=True, exist_ok=True)
     if checkpoint:
         variants = _post_processing_variants(cfg, checkpoint, images, engine)
@@ -77,6 +82,8 @@ def ablate(
         variants = _trained_variants(cfg, out / "models", sorted(set(seeds)), rivals, engine)
         references = [BASELINE, TUNED_BASELINE, PAPER]
         shown = next(variant for variant in variants if variant.name == PAPER)
+    for trial in (trial for variant in variants for trial in variant.trials):
+        trial.test.scenes = named or trial.test.scenes
 
     measurements = zip(
         variants,
@@ -91,6 +98,7 @@ def ablate(
         intervals=_interval_quality(shown),
         data=Path(images.ann_file).name,
         images=len(images),
+        scenes=str(shown.trials[0].test.scenes),
         seeds=[] if checkpoint else sorted(set(seeds)),
         hardware=hardware(torch.device(get_device())),
         fixed_score=FIXED_SCORE,
@@ -111,8 +119,7 @@ def ablate(
         if shown.trials[0].test.boxes.variances is not None
         else [],
     )
-    results = json.loads(json.dumps(results), parse_constant=lambda _: None)  # JSON has no NaN
-    write_text(stored, json.dumps(results, indent=1))
+    results = write_json(stored, results)
     write_text(out / "results.md", markdown(results))
     write_text(out / "report.html", html_page(results, _example(shown, images)))
     return results
@@ -162,8 +169,11 @@ def _interval_quality(variant: Variant) -> dict[str, Any] | None:
     """Measure the checkpoint's intervals, or intervals fitted on the first seed's tuning split."""
     plan, trial = variant.plan, variant.trials[0]
     if trial.tuning is not None:
-        examples = Examples.of(plan.finish(trial.tuning))
-        if examples.hits[:, 0].sum() >= Coverage().boxes_needed:
+        tuning = plan.finish(trial.tuning)
+        found = tuning.match([0.5]).pairs()[0].images
+        scene_count = np.count_nonzero(tuning.scenes.sizes(found))
+        if len(found) >= Coverage().boxes_needed and scene_count >= MIN_SCENES:
+            examples = Examples.of(tuning)
             plan = replace(plan, calibrator=Calibrator().fit_ranking(fit_ranker(examples)))
     if not plan.calibrator:
         return None

@@ -10,6 +10,7 @@ from mmengine.dataset import BaseDataset, pseudo_collate
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
+from ...core.bootstrap import Bootstrap
 from ...core.errors import (
     false_positives_to_find,
     positives_at_score,
@@ -17,7 +18,7 @@ from ...core.errors import (
     uncertainty_and_error,
 )
 from ...core.labelled import LabelledBoxes
-from ...core.precision import average_precision, resamples, with_interval
+from ...core.precision import average_precision
 from ...engine.timing import milliseconds_per_image
 from ...models.plan import Plan
 from ...models.sources import Batch
@@ -46,13 +47,14 @@ class Variant:
 def accuracy(variants: Sequence[Variant], references: Sequence[str]) -> list[dict[str, Any]]:
     """Return every variant's APs, and its mAP ``gains`` over the variants named in ``references``.
 
-    APs are means over seeds. A gain has a 95% interval from a paired bootstrap over images.
+    APs are means over seeds. A gain has a 95% interval from a paired bootstrap over scenes.
     """
-    weights = resamples(len(variants[0].trials[0].test))
+    test = variants[0].trials[0].test
+    bootstrap = Bootstrap(test.scenes)
     aps = {  # (seeds, resamples, thresholds)
         variant.name: np.stack(
             [
-                100 * average_precision(variant.detections(seed).match(), weights)
+                100 * average_precision(variant.detections(seed).match(), bootstrap.weights)
                 for seed in range(len(variant.trials))
             ]
         )
@@ -63,7 +65,8 @@ def accuracy(variants: Sequence[Variant], references: Sequence[str]) -> list[dic
         gains = (aps[name] - aps[reference]).mean(axis=2)
         spread = float(gains[:, 0].std(ddof=1)) if len(gains) > 1 else None
         by_seed = gains[:, 0].tolist()
-        return dict(with_interval(gains.mean(axis=0)), seed_std=spread, by_seed=by_seed)
+        mean = bootstrap.estimate(gains.mean(axis=0), test.objects.images[~test.objects.crowd])
+        return dict(mean, seed_std=spread, by_seed=by_seed)
 
     return [
         dict(

@@ -14,6 +14,7 @@ from mmengine.config import Config
 from ...apis.loading import load
 from ...core.files import replacing
 from ...core.labelled import LabelledBoxes
+from ...core.scenes import Scenes
 from ...datasets.pipelines import innermost
 from ...engine.checkpoints import latest_checkpoint
 from ...engine.configs.files import copy_config
@@ -86,7 +87,7 @@ class Trials:
         name = f"{cfg.model.bbox_head.loss_wh.type}-weight{weight:g}-seed{seed}"
         folder = self.folder / f"{name}-{self._digest(cfg)}"
 
-        checkpoint, stored = folder / "model.pth", folder / "outputs.pth"
+        checkpoint, stored = folder / "model.pth", folder / "candidates.pth"
         if not checkpoint.exists():
             _train(cfg, checkpoint, name)
         if not stored.exists():
@@ -97,12 +98,8 @@ class Trials:
                 run_on_dataset(network, self.test_images, "Test data"),
             ]
             with replacing(stored) as scratch:
-                tables = [(r.boxes.columns(), tuple(r.sizes), r.objects.columns()) for r in runs]
-                torch.save(tables, scratch)
-        tuning, test = (
-            LabelledBoxes(BoxTable(**boxes), ImageSizes(*sizes), BoxTable(scores=None, **objects))
-            for boxes, sizes, objects in load_file(stored)
-        )
+                torch.save(list(map(_as_plain_data, runs)), scratch)
+        tuning, test = (_from_plain_data(*each) for each in load_file(stored))
         return Trial(cfg, checkpoint, tuning, test)
 
     def tune_weight(self, head: Mapping[str, Any]) -> dict[float, float]:
@@ -132,6 +129,15 @@ class Trials:
             if file and Path(file).is_file():
                 digest.update(Path(file).read_bytes())
         return digest.hexdigest()[:8]
+
+
+def _as_plain_data(run: LabelledBoxes) -> tuple:
+    return run.boxes.columns(), tuple(run.sizes), run.objects.columns(), tuple(run.scenes)
+
+
+def _from_plain_data(boxes: dict, sizes: tuple, objects: dict, scenes: tuple) -> LabelledBoxes:
+    tables = BoxTable(**boxes), ImageSizes(*sizes), BoxTable(scores=None, **objects)
+    return LabelledBoxes(*tables, scenes=Scenes(*scenes))
 
 
 def _train(cfg: Config, checkpoint: Path, title: str) -> None:
