@@ -215,5 +215,5 @@ def test_an_older_calibration_says_to_calibrate_again(tmp_path, capsys):
     files = [model, shutil.copy(model.parents[1] / "scene.png", tmp_path)]
     assert "counts" not in predict(files, tmp_path / "out")
     assert "calibrate again" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match=r"older release.*Calibrate again"):
+    with pytest.raises(SystemExit, match=r"older release.*calibrate again"):
         predict(files, tmp_path / "out", "--recall", 0.5)

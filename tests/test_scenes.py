@@ -75,9 +75,9 @@ def test_cameras_are_told_apart_by_their_pixels():
 
 def test_no_scene_is_in_two_folds(tmp_path):
     examples = Examples.of(read_results(*write(tmp_path, "a", 11, 5, speed=3)).labelled)
-    folds = examples.image_folds().view(11, 5)
-    assert (folds == folds[:, :1]).all()
-    assert sorted(folds[:, 0].bincount().tolist()) == [2, 2, 2, 2, 3]
+    pairs = np.unique([examples.detections.images.numpy() // 5, examples.folds().numpy()], axis=1)
+    assert pairs[0].tolist() == list(range(11))
+    assert sorted(np.bincount(pairs[1])) == [2, 2, 2, 2, 3]
 
 
 def test_claims_from_a_few_videos_hold_on_others(tmp_path):

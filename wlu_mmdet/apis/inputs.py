@@ -44,6 +44,7 @@ class Inputs:
     engine: str = "auto"
     rename: Mapping[str, str] | None = None
     scenes: str | None = None
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         if is_results_file(self.model):
@@ -51,7 +52,11 @@ class Inputs:
                 raise ValueError(f"{self.model} needs the COCO labels of its images.")
             options = {k: getattr(self, k) for k in ("config", "split", "cfg_options", "device")}
             refuse_options(
-                "a results file", **options, engine=self.engine != "auto", map=self.rename
+                "a results file",
+                **options,
+                engine=self.engine != "auto",
+                map=self.rename,
+                tile=self.tile,
             )
             return
         register()

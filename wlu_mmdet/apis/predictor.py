@@ -4,12 +4,12 @@ import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 import torch
-from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.structures import InstanceData
 
@@ -17,11 +17,13 @@ from ..core.calibration.calibrator import calibrator_for, required, thresholds_o
 from ..core.calibration.thresholds import Thresholds
 from ..core.table import ImageSizes
 from ..datasets.image_pipeline import ImagePipeline
-from ..engine.inference import Network
+from ..engine.inference import LONG_JOB, Network, collated
+from ..engine.tiling import run_on_tiles, tile_size
 from ..models.loading import class_counts
 from ..models.validity import checksum_of, embed_calibrator
 from ..postprocess.instances import from_instances, to_instances
 from ..postprocess.keys import with_keys
+from ..postprocess.tiles import merge_tiles, tile_windows
 from .loading import load
 
 ImageLike = str | Path | np.ndarray
@@ -40,11 +42,16 @@ class Predictor:
         level: The coverage of the intervals, if not the one that the model was calibrated with.
         joint: Whether the level holds for all four edges of a box at once.
         batch_size: The most images that go through the network at once.
-        engine: ``torch``, ``onnxruntime`` or ``bfloat16``. ``auto`` takes ONNX Runtime on a CPU, if
+        engine: ``torch``, ``onnxruntime``, ``bfloat16`` or ``int8``.
+            ``auto`` takes ONNX Runtime on a CPU, if
             that is installed and gives torch's results. Finding that out takes a few seconds.
+            For a model that was calibrated in ``int8``, it takes that.
         recall: Keep only the boxes over a threshold for each class, which gives this recall with
             90% confidence. A class that cannot reach it keeps all boxes, with a warning.
         precision: Likewise.
+        tile: Detect in overlapping tiles of this many pixels, and merge the boxes. By default, as
+            the model was calibrated; 0 turns tiles off. Masks are left out.
+        job_size: The number of images to come, if known. For under 100, ``auto`` is ``torch``.
 
     Attributes:
         model: The ``WLUDetector``. Changes to its weights and settings apply from the next call.
@@ -66,6 +73,8 @@ class Predictor:
         engine: str = "auto",
         recall: float | None = None,
         precision: float | None = None,
+        tile: int | None = None,
+        job_size: int = LONG_JOB,
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
@@ -76,6 +85,7 @@ class Predictor:
             self.model.test_cfg = with_keys(self.model.test_cfg, intervals=intervals)
         count = max((count for _, count in class_counts(self.model)), default=0)
         self.classes = self.model.classes or tuple(f"class {label}" for label in range(count))
+        self.tile = tile_size(tile, self.model.wlu_plan().calibrator)
         self._targets = (recall, precision)
         if thresholds := self._thresholds():
             self.thresholds = thresholds.by_class(self.classes)
@@ -84,7 +94,9 @@ class Predictor:
         self.pipeline = ImagePipeline(self.model.cfg)
         if engine == "auto" and not self.pipeline.reads_bgr:
             engine = "torch"  # without an image, the loader's channels are unknown
-        self.network = Network(self.model, engine, self._example)
+        self.network = Network(
+            self.model, engine, self._example, LONG_JOB if self.tile else job_size
+        )
         self.engine = self.network.engine
 
     @overload
@@ -116,7 +128,7 @@ class Predictor:
         That includes objects that the detector misses, and does not depend on any threshold.
         """
         calibrator = calibrator_for("Counts", self.model.wlu_plan().calibrator)
-        counter, prepared = required(calibrator.counter), self.prepare(image)
+        counter, prepared = required(calibrator.at_tile(self.tile).counter), self.prepare(image)
         detections = from_instances(self._detect_all([prepared], suppress=True))
         sizes = ImageSizes.of([prepared], True, "cpu")
         counts = counter.of_images(detections, sizes, calibrator.coverage.level)
@@ -126,9 +138,14 @@ class Predictor:
         """Ask the current calibrator, so that thresholds never outlive it."""
         if self._targets == (None, None):
             return None
-        return thresholds_of(self.model.wlu_plan().calibrator, *self._targets)
+        calibrator = self.model.wlu_plan().calibrator
+        return thresholds_of(calibrator and calibrator.at_tile(self.tile), *self._targets)
 
     def _detect_all(self, images: Sequence[Any], suppress: bool) -> list[InstanceData]:
+        if self.tile:
+            if not suppress:
+                raise ValueError("The candidates before NMS are not available with tiles.")
+            return list(map(self._detect_in_tiles, images))
         results: dict[int, InstanceData] = {}
         for start in range(0, len(images), window := 4 * self.batch_size):
             # Padding changes a network's outputs, so only images of one shape share a batch.
@@ -145,8 +162,12 @@ class Predictor:
     def prepare(self, image: ImageLike) -> dict[str, Any]:
         """Run the config's test pipeline on one image. A call takes the result in its place."""
         if isinstance(image, np.ndarray):
-            return self.pipeline.transform(self.pipeline.load_array(image))
-        return self.pipeline.transform(self.pipeline.load_file(image))
+            return self.transform(self.pipeline.load_array(image))
+        return self.transform(self.pipeline.load_file(image))
+
+    def transform(self, loaded: dict[str, Any]) -> dict[str, Any]:
+        """Do the part of :meth:`prepare` that follows loading. Tiles are cut and resized later."""
+        return loaded if self.tile else self.pipeline.transform(loaded)
 
     def identity(self) -> str:
         """Return a text that changes with the weights, the calibration and the settings."""
@@ -157,12 +178,23 @@ class Predictor:
     def _example(self) -> torch.Tensor:
         noise = np.random.default_rng(0).integers(256, size=(240, 320, 3), dtype=np.uint8)
         prepared = self.pipeline.transform(self.pipeline.load_frame(noise))
-        return self.model.data_preprocessor(_collated([prepared]))["inputs"]
+        return self.model.data_preprocessor(collated([prepared]))["inputs"]
+
+    def _detect_in_tiles(self, image: Any) -> InstanceData:
+        pixels = (image if isinstance(image, dict) else self.prepare(image))["img"]
+        windows = tile_windows(pixels.shape[1], len(pixels), self.tile)
+        detector, plan = self.network.current()
+        with torch.no_grad():
+            run = partial(plan.detect, detector)
+            boxes, _ = run_on_tiles(
+                self.network, self.pipeline, pixels, windows, run, self.batch_size
+            )
+        return to_instances(merge_tiles(boxes, windows), 1)[0]
 
     def _detect(self, prepared: Sequence[dict], suppress: bool) -> list[InstanceData]:
         detector, plan = self.network.current()
         with torch.inference_mode():
-            batch = self.network.batch(_collated(prepared))
+            batch = self.network.batch_of(prepared)
             if suppress:
                 results = [sample.pred_instances for sample in plan.predict(detector, batch)]
             else:
@@ -174,9 +206,3 @@ class Predictor:
                 if torch.is_tensor(values):  # a copy, so that callers can change it in place
                     instances.set_field(values.to("cpu", copy=True), name)
         return results
-
-
-def _collated(prepared: Sequence[dict]) -> dict:
-    pixels = torch.from_numpy(np.stack([each["img"] for each in prepared])).permute(0, 3, 1, 2)
-    metas = [{key: value for key, value in each.items() if key != "img"} for each in prepared]
-    return dict(inputs=pixels, data_samples=[DetDataSample(metainfo=meta) for meta in metas])

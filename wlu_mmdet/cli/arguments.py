@@ -21,7 +21,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--config": dict(help="the model's config, if its checkpoint carries none"),
     "--device": dict(help="such as cpu or cuda:0; by default, a GPU if there is one"),
     "--engine": dict(
-        choices=["auto", "torch", "onnxruntime", "bfloat16"],
+        choices=["auto", "torch", "onnxruntime", "bfloat16", "int8"],
         default="auto",
         help="what runs the network; auto takes ONNX Runtime on a CPU, for 100 images or a video",
     ),
@@ -47,6 +47,9 @@ _SHARED: dict[str, dict[str, Any]] = {
     ),
     "--split": dict(
         choices=["train", "val", "test"], help="the split to use; by default val, or else test"
+    ),
+    "--tile": dict(
+        type=int, metavar="SIZE", help="detect in tiles of this many pixels; 0 for whole images"
     ),
     "--traceback": dict(_FLAG, help="show the traceback of an error"),
 }
@@ -120,7 +123,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="the class names, one on each line",
     )
 
-    data = "--images --split --map --scenes --config --device --engine"
+    data = "--images --split --map --scenes --tile --config --device --engine"
     shared = f"--level --joint {data} --cfg-options"
     for name, text in (
         ("calibrate", "fit probabilities, and intervals with a stated coverage"),
@@ -139,9 +142,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--flip", **_FLAG, help="also detect in the mirror image, and fuse the boxes of both")
 
     text = "detect objects in images, folders and videos, or add intervals to a results file"
-    shared = (
-        "--level --joint --recall --precision --calibration --images --config --device --engine"
-    )
+    shared = "--level --joint --recall --precision --calibration --images --config --tile"
+    shared += " --device --engine"
     add = add_verb("predict", text, shared, default=Path("predictions"))
     add("model", help=_MODEL)
     text = "images, folders or videos; for a results file, a COCO file that lists its images"

@@ -115,13 +115,12 @@ def _predict(model: str, inputs: list[Path], out: Path, **options: Any) -> None:
         refuse_options("a checkpoint", calibration=calibration, images=images)
         register()
         from ..apis.predictor import Predictor
-        from ..engine.inference import engine_for_job
 
-        candidates, engine = options.pop("candidates"), options.pop("engine")
+        candidates = options.pop("candidates")
         refuse_options("--no-pictures", candidates=candidates and not output.pictures)
 
         def make_predictor(images: int) -> Predictor:
-            return Predictor(model, engine=engine_for_job(engine, images), **options)
+            return Predictor(model, job_size=images, **options)
 
         predict_files(make_predictor, inputs, output, candidates)
     print(*output.notes, sep="\n")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .bootstrap import Bootstrap
 from .boxes import box_area
 from .matching import COCO_IOUS, Matches, match
 from .precision import average_precision
@@ -51,6 +52,10 @@ class LabelledBoxes:
         appearance = Appearance.of(self.objects, self.sizes.limits)
         return replace(self, scenes=find_scenes(names, appearance, pattern))
 
+    def untiled(self) -> "LabelledBoxes":
+        """Return the detections on whole images. These are that, unless the images are tiles."""
+        return self
+
     def judged(self) -> BoxTable:
         """Return the boxes of the classes that the labels define. ``rows`` index ``self.boxes``."""
         boxes = self.boxes.replace(rows=self.boxes.indices())
@@ -76,6 +81,12 @@ class LabelledBoxes:
                 "half a pixel. Intervals from such pre-labels would be far too narrow. Calibrate "
                 "on boxes that were drawn without this detector."
             )
+
+    def gain_over(self, other: "LabelledBoxes") -> dict[str, float]:
+        """Return the ``Bootstrap.estimate`` of the gain in mAP over other boxes, in points."""
+        bootstrap, matches = Bootstrap(self.scenes, 100), self.match()
+        ours, theirs = (average_precision(m, bootstrap.weights) for m in (matches, other.match()))
+        return bootstrap.estimate(100 * (ours - theirs).mean(axis=1), matches.object_images)
 
     def mean_ap(self) -> float:
         """Return COCO's mAP, between 0 and 1."""

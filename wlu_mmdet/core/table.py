@@ -202,11 +202,17 @@ class ImageSizes(NamedTuple):
         return cls(*torch.tensor([scales, limits, inputs], dtype=torch.float32, device=device))
 
     @classmethod
+    def unscaled(cls, sizes: Sequence[Any]) -> "ImageSizes":
+        """Describe images of these widths and heights that are not resized, as tiled ones."""
+        limits = torch.tensor(np.array(sizes, np.float32)).reshape(-1, 2).repeat(1, 2)
+        return cls(torch.ones_like(limits), limits, limits)
+
+    @classmethod
     def assumed(cls, sizes: Sequence[Sequence[float]]) -> "ImageSizes":
         """Describe images of these widths and heights, for a detector whose input is unknown.
 
         The longer side is taken to be 640 pixels, so that no feature depends on the resolution.
         """
-        limits = torch.tensor(np.array(sizes, np.float32)).reshape(-1, 2).repeat(1, 2)
+        limits = cls.unscaled(sizes).limits
         scales = (640 / limits.amax(dim=1, keepdim=True)).expand(-1, 4)
         return cls(scales, limits, limits * scales)

@@ -1,12 +1,14 @@
 """The one way to run a trained detector, with an engine that is chosen once."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from mmcv.cnn import ConvModule
+from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.utils._pytree import tree_map
@@ -16,13 +18,9 @@ from ..models.plan import Plan
 from ..models.sources import Batch
 from .onnx import OnnxFunction, OnnxUnsupported, has_onnx, other_shapes
 
-ENGINES = ("auto", "torch", "onnxruntime", "bfloat16")
+ENGINES = ("auto", "torch", "onnxruntime", "bfloat16", "int8")
+_IN_ONNX = ("onnxruntime", "int8")
 LONG_JOB = 100  # images; for fewer, tracing the network costs more than ONNX Runtime saves
-
-
-def engine_for_job(engine: str, images: int) -> str:
-    """Return ``torch`` in the place of ``auto`` for a job that is too short for ONNX Runtime."""
-    return "torch" if engine == "auto" and images < LONG_JOB else engine
 
 
 class Network:
@@ -30,8 +28,11 @@ class Network:
 
     Args:
         model: A loaded detector. If its weights or settings change, the engine is prepared again.
-        engine: One of ``ENGINES``. ``auto`` is ``onnxruntime`` if that works, else ``torch``.
+        engine: One of ``ENGINES``. On a CPU, ``auto`` is ``int8`` for a model that was calibrated
+            with it, else ``onnxruntime`` if that works and pays. Otherwise it is ``torch``.
         example: A function that returns a (1, C, H, W) input, for ONNX Runtime to be checked on.
+        images: How many images there are to run, if that is known.
+        graph: A graph for ``int8``, in the place of the one that the calibration holds.
 
     Attributes:
         engine: The engine that was chosen.
@@ -43,17 +44,25 @@ class Network:
         model: WLUDetector,
         engine: str = "torch",
         example: Callable[[], Tensor] | None = None,
+        images: int = LONG_JOB,
+        graph: bytes = b"",
     ) -> None:
         if engine not in ENGINES:
             raise ValueError(f"The engine is one of {', '.join(ENGINES)}, not {engine!r}.")
         self.model: Any = model
         self.device: Any = self.model.data_preprocessor.device
-        if engine == "auto" and (self.device.type != "cpu" or not has_onnx()):
-            engine = "torch"
-        self.engine = "onnxruntime" if engine == "auto" else engine
-        self._example: Any = example() if example and self.engine == "onnxruntime" else None
+        self.engine, self.graph = engine, graph
+        is_quantised = bool(self._int8_graph())
+        if engine == "auto":
+            self.engine = "onnxruntime" if images >= LONG_JOB else "torch"
+            self.engine = "int8" if is_quantised else self.engine
+            if self.device.type != "cpu" or not has_onnx():
+                self.engine = "torch"
+        self._example: Any = example() if example and self.engine in _IN_ONNX else None
         self._prepared: tuple[Any, Any] = (None, None)
         self.note = f"Engine: {self.engine}."
+        if is_quantised and self.engine != "int8":
+            self.note += " The calibration was fitted in int8, so check it with `wlu evaluate`."
         try:
             self.current()
         except OnnxUnsupported as error:
@@ -76,21 +85,49 @@ class Network:
         """Normalise and pad what a dataloader gave, and move it to the device."""
         return Batch.of(**self.model.data_preprocessor(loaded))
 
+    def batch_of(self, prepared: Sequence[dict]) -> Batch:
+        """Like :meth:`batch`, for images of one shape from ``ImagePipeline.transform``."""
+        return self.batch(collated(prepared))
+
+    def _int8_graph(self) -> bytes:
+        calibrator = self.model.wlu_plan().calibrator
+        return self.graph or (calibrator.int8_graph if calibrator else b"")
+
     def _prepare(self) -> Any:
         detector = fold_batch_norm(self.model)
         if self.engine == "bfloat16":  # not the head, whose outputs need more than 8 bits
             detector.extract_feat = partial(_in_bfloat16, detector.extract_feat)
-        elif self.engine == "onnxruntime":
+        elif self.engine in _IN_ONNX:
             if self.device.type != "cpu" or not has_onnx():
                 raise OnnxUnsupported(
                     "ONNX Runtime needs a CPU, and `pip install onnx onnxruntime`."
                 )
-            inputs = other_shapes(self._example)
-            detector.extract_feat = OnnxFunction(detector, detector.extract_feat, inputs)
-            if detector.head_decoder:
-                head, features = detector.bbox_head, list(map(detector.extract_feat, inputs))
-                head.forward = OnnxFunction(head, head.forward, features)
+            graph = self._int8_graph() if self.engine == "int8" else b""
+            if self.engine == "int8" and not graph:
+                raise ValueError("This model has no int8 form. Run `wlu calibrate --engine int8`.")
+            _move_into_onnx(detector, other_shapes(self._example), graph)
         return detector
+
+
+def collated(prepared: Sequence[dict]) -> dict:
+    """Return images of one shape from ``ImagePipeline.transform`` as a dataloader would."""
+    pixels = torch.from_numpy(np.stack([each["img"] for each in prepared])).permute(0, 3, 1, 2)
+    metas = [{key: value for key, value in each.items() if key != "img"} for each in prepared]
+    return dict(inputs=pixels, data_samples=[DetDataSample(metainfo=meta) for meta in metas])
+
+
+def _move_into_onnx(detector: Any, examples: list[Tensor], graph: bytes) -> None:
+    """Make ``extract_feat`` run in ONNX Runtime, and with it the head, if that has a decoder."""
+    function = features = detector.extract_feat
+    if has_head := detector.head_decoder and not detector.variance_branch:
+        head = detector.bbox_head.forward
+
+        def function(images: Tensor) -> Any:
+            return head(features(images))
+
+    detector.extract_feat = OnnxFunction(detector, function, examples, graph)
+    if has_head:
+        detector.bbox_head.forward = lambda outputs: outputs
 
 
 _PREPARING = threading.RLock()  # torch's tracer is not safe to use from several threads

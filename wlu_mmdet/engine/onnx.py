@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-OPSET = 17
+OPSET, INPUT = 17, "images"
+_DOMAIN = "wlu"
 _SESSIONS: weakref.WeakSet = weakref.WeakSet()
 
 # ONNX Runtime reads this when it is imported. Otherwise it starts a thread that uploads usage data,
@@ -99,7 +100,7 @@ def other_shapes(example: Tensor) -> list[Tensor]:
 
 
 class OnnxFunction:
-    """A function from (nested) tensors to (nested) tensors, which runs in ONNX Runtime.
+    """A function from a batch of images to (nested) tensors, which runs in ONNX Runtime.
 
     A trace can be right for one shape only, so it is compared with torch on several.
 
@@ -107,6 +108,7 @@ class OnnxFunction:
         owner: The module whose weights ``function`` uses.
         function: Takes one argument.
         examples: Arguments of different shapes. The first is traced.
+        graph: A stored graph of the function, such as a quantised one. It is run unchecked.
 
     Raises:
         OnnxUnsupported: If the trace fails, or differs from ``function`` on any example.
@@ -114,33 +116,75 @@ class OnnxFunction:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def __init__(self, owner: nn.Module, function: Callable, examples: Sequence[Any]) -> None:
+    def __init__(
+        self, owner: nn.Module, function: Callable, examples: Sequence[Any], graph: bytes = b""
+    ) -> None:
         if not callable(function) or len(inspect.signature(function).parameters) != 1:
             raise OnnxUnsupported("ONNX Runtime cannot run a network that takes more than images.")
-        inputs, nesting = tree_flatten(examples[0])
-        self.names = [f"input{i}" for i in range(len(inputs))]
+        first, self.nesting = tree_flatten(function(examples[0]))
+        self.graph = graph
+        if graph:
+            self.session = open_session(graph, torch.get_num_threads())
+            return
 
         class Flat(nn.Module):
-            def forward(self, *tensors: Tensor) -> list[Tensor]:
-                return tree_flatten(function(tree_unflatten(list(tensors), nesting)))[0]
+            def forward(self, images: Tensor) -> list[Tensor]:
+                return tree_flatten(function(images))[0]
 
         flat = Flat().eval()
         flat.owner = owner  # the tracer takes weights from submodules alone
-        axes = {name: {axis: f"{name}_{axis}" for axis in (0, 2, 3)} for name in self.names}
-        first, self.nesting = tree_flatten(function(examples[0]))
+        names = dict(input_names=[INPUT], dynamic_axes={INPUT: {0: "n", 2: "height", 3: "width"}})
         with unsupported_if_it_fails("ONNX Runtime cannot run this network"):
-            copies = tuple(each.clone() for each in inputs)
-            graph = traced(flat, copies, input_names=self.names, dynamic_axes=axes)
-            self.session = open_session(graph, torch.get_num_threads())
+            self.graph = traced(flat, (examples[0].clone(),), **names)
+            self.session = open_session(self.graph, torch.get_num_threads())
             expected = [first, *(tree_flatten(function(each))[0] for each in examples[1:])]
             actual = [tree_flatten(self(each))[0] for each in examples]
         if not all(map(_agree, tree_flatten(actual)[0], tree_flatten(expected)[0])):
             raise OnnxUnsupported("ONNX Runtime does not give torch's results for this network.")
 
-    def __call__(self, inputs: Any) -> Any:
-        arrays = (each.contiguous().numpy() for each in tree_flatten(inputs)[0])
-        outputs = self.session.run(None, dict(zip(self.names, arrays, strict=True)))
-        return tree_unflatten(list(map(torch.from_numpy, outputs)), self.nesting)
+    def __call__(self, images: Tensor) -> Any:
+        arguments = (self.session, images)
+        is_traced = torch.jit.is_tracing()
+        outputs = (
+            _Placeholder.apply(*arguments) if is_traced else _Placeholder.forward(None, *arguments)
+        )
+        return tree_unflatten(list(outputs), self.nesting)
+
+
+class _Placeholder(torch.autograd.Function):
+    """Runs a session. In a trace it becomes one node, for :func:`with_network` to replace."""
+
+    @staticmethod
+    def forward(ctx: Any, session: Any, images: Tensor) -> tuple[Tensor, ...]:
+        outputs = session.run(None, {INPUT: images.detach().contiguous().numpy()})
+        return tuple(map(torch.from_numpy, outputs))
+
+    @staticmethod
+    def symbolic(g: Any, session: Any, images: Any) -> Any:
+        count = len(session.get_outputs())
+        outputs = g.op(f"{_DOMAIN}::Network", images, outputs=count)
+        for each in outputs if count > 1 else [outputs]:
+            each.setType(images.type().with_sizes([None] * 4))
+        return outputs
+
+
+def with_network(model: Any, network: bytes) -> None:
+    """Put a network's graph in the place of each placeholder of an ``onnx.ModelProto``."""
+    from onnx import compose, helper, load_from_string
+
+    nodes = []
+    for number, node in enumerate(model.graph.node):
+        if node.domain != _DOMAIN:
+            nodes.append(node)
+            continue
+        inner = compose.add_prefix_graph(load_from_string(network).graph, f"network{number}/")
+        nodes += [helper.make_node("Identity", node.input, [inner.input[0].name]), *inner.node]
+        for source, target in zip(inner.output, node.output, strict=True):
+            nodes.append(helper.make_node("Identity", [source.name], [target]))
+        model.graph.initializer.extend(inner.initializer)
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    del model.opset_import[1:]  # the placeholder's
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:

@@ -5,27 +5,33 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 from mmengine.dataset import BaseDataset, pseudo_collate
+from tqdm import tqdm
 
 from ..core.labelled import LabelledBoxes, objects_table
 from ..core.scenes import THUMBNAIL, find_scenes
 from ..core.table import BoxTable, ImageSizes
+from ..datasets.image_pipeline import ImagePipeline
 from ..datasets.images import thumbnail
 from ..models.detector import WLUDetector
 from ..models.plan import Plan
 from ..models.sources import Batch, BeforeNMS, NoBoxesBeforeNMS, Source
+from ..postprocess.tiles import tile_windows
 from .data import batches, names_and_appearance
-from .inference import Network, engine_for_job
+from .inference import Network
+from .tiling import LabelledTiles, joined, run_on_tiles
 
 _PROBED_IMAGES = 4
 
 
-def network_for(model: WLUDetector, engine: str, dataset: BaseDataset, images: int) -> Network:
+def network_for(
+    model: WLUDetector, engine: str, dataset: BaseDataset, images: int, graph: bytes = b""
+) -> Network:
     """Return a ``Network`` for a job of so many images, which are like those of ``dataset``."""
 
     def example() -> torch.Tensor:
         return model.data_preprocessor(pseudo_collate([dataset[0]]))["inputs"]  # type: ignore
 
-    return Network(model, engine_for_job(engine, images), example)
+    return Network(model, engine, example, images, graph)
 
 
 @torch.no_grad()
@@ -36,6 +42,7 @@ def run_on_dataset(
     rows: Sequence[int] | None = None,
     plan: Plan | None = None,
     scenes: str | None = None,
+    tile: int = 0,
 ) -> LabelledBoxes:
     """Run the network once on each image.
 
@@ -44,6 +51,7 @@ def run_on_dataset(
         rows: The images to take. By default, all.
         plan: By default, the detector's own.
         scenes: The pattern of ``--scenes``.
+        tile: Run on tiles of this size, which are then the images of the result.
 
     Returns:
         The candidates, on the CPU, with the scenes of their images.
@@ -53,25 +61,35 @@ def run_on_dataset(
     plan, rows = plan or own_plan, range(len(dataset)) if rows is None else rows
     names, appearance = names_and_appearance(dataset)
     found = scenes and find_scenes(names, appearance, scenes)  # a wrong pattern fails at once
-    thumbnails = np.full((len(dataset), THUMBNAIL**2), np.nan, np.float32)
-    tables, sizes, seen = [], [], 0
-    for loaded in batches(detector.cfg, dataset, rows, title):
-        for place, image in enumerate(loaded["inputs"], seen):
-            thumbnails[rows[place]] = thumbnail(image.permute(1, 2, 0).numpy())
-        batch = network.batch(loaded)
-        candidates = plan.source.candidates(detector, batch, plan.post)
-        candidates = candidates.replace(images=candidates.images + seen, others=(), rows=None)
-        tables.append(candidates.map(torch.Tensor.cpu))
-        sizes.append(batch.sizes)
-        seen += len(batch.samples)
-    found = found or find_scenes(names, appearance._replace(thumbnails=thumbnails))
-    return LabelledBoxes(
-        BoxTable.cat(tables),
-        ImageSizes(*(torch.cat(column).cpu() for column in zip(*sizes, strict=True))),
-        objects_table([dataset.get_data_info(row)["instances"] for row in rows]),
-        getattr(dataset, "undefined_labels", ()),
-        found.subset(rows),
-    )
+    infos: list = [dataset.get_data_info(row) for row in rows]
+    parts, thumbnails, windows = [], [], []
+
+    def run(batch: Batch) -> BoxTable:
+        return plan.source.candidates(detector, batch, plan.post).replace(others=())
+
+    if tile:
+        pipeline = ImagePipeline(detector.cfg)
+        for info in tqdm(infos, title, mininterval=1, leave=False, disable=not title):
+            pixels = pipeline.load_file(info["img_path"])["img"]
+            thumbnails.append(thumbnail(pixels))
+            windows.append(tile_windows(pixels.shape[1], len(pixels), tile))
+            parts.append(run_on_tiles(network, pipeline, pixels, windows[-1], run))
+    else:
+        for loaded in batches(detector.cfg, dataset, rows, title):
+            thumbnails += [thumbnail(image.permute(1, 2, 0).numpy()) for image in loaded["inputs"]]
+            batch = network.batch(loaded)
+            parts.append(joined([(run(batch), batch.sizes)]))
+
+    appearance = appearance._replace(thumbnails=np.full((len(names), THUMBNAIL**2), np.nan, "f"))
+    appearance.thumbnails[list(rows)] = thumbnails
+    boxes, sizes = joined(parts)
+    objects = objects_table([info["instances"] for info in infos])
+    own = (found or find_scenes(names, appearance)).subset(rows)
+    labelled = LabelledBoxes(boxes, sizes, objects, getattr(dataset, "undefined_labels", ()), own)
+    if not tile:
+        return labelled
+    labelled.sizes = ImageSizes.unscaled([each[-1, 2:] for each in windows])
+    return LabelledTiles.of(labelled, sizes, windows)
 
 
 def first_batches(network: Network, dataset: BaseDataset) -> Iterator[Batch]:

@@ -51,6 +51,7 @@ def evaluate(
     split: str | None = None,
     rename: Mapping[str, str] | None = None,
     scenes: str | None = None,
+    tile: int | None = None,
     device: str | None = None,
     engine: str = "auto",
     overwrite: bool = False,
@@ -66,7 +67,7 @@ def evaluate(
         calibration: For a results file, its ``calibration.safetensors``.
         group_by: Also report by ``folder``, or by a regular expression's match in each path.
         against: Another checkpoint or results file, for the paired difference in AP. It is taken
-            as it is: ``calibration`` and ``config`` apply to ``model`` alone.
+            as it is: ``calibration``, ``config``, ``tile`` and ``engine`` are not for it.
         recall: Measure at the thresholds that the calibration chooses for this recall.
         precision: Likewise.
         suspects: Look for wrong labels.
@@ -76,7 +77,9 @@ def evaluate(
         100, and the ``low`` and ``high`` of a 95% interval.
     """
     out = Path(out)
-    inputs = Inputs(model, labels, config, images, split, None, device, engine, rename, scenes)
+    inputs = Inputs(
+        model, labels, config, images, split, None, device, engine, rename, scenes, tile
+    )
     require_free(*(out / name for name in FILES), overwrite=overwrite)
     subject, other = _subject(inputs, calibration), against and _subject(_other(inputs, against))
     if other:
@@ -129,7 +132,7 @@ def _other(inputs: Inputs, model: str | Path) -> Inputs:
     """Return the inputs of the model of ``--against``, on the same images."""
     if is_results_file(model):
         return Inputs(model, inputs.labels, images=inputs.images)
-    return replace(inputs, model=model, config=None)
+    return replace(inputs, model=model, config=None, tile=None, engine="auto")
 
 
 def _at_thresholds(
@@ -187,8 +190,8 @@ def _calibrate_command(inputs: Inputs, subject: Subject, out: Path) -> str | Non
         return None
     upgrades = is_results_file(inputs.model) and calibrator and calibrator.model.upgrades
     words = ["wlu", "upgrade" if upgrades else "calibrate", str(inputs.model), str(inputs.labels)]
-    for name in ("images", "split", "config", "scenes"):
-        if isinstance(value := getattr(inputs, name), str | Path):
+    for name in ("images", "split", "config", "scenes", "tile"):
+        if isinstance(value := getattr(inputs, name), str | Path | int):
             words += [f"--{name}", str(value)]
     words += [f"--map={name}={meant}" for name, meant in (inputs.rename or {}).items()]
     coverage = calibrator.coverage if calibrator else Coverage()

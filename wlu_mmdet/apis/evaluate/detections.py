@@ -56,17 +56,20 @@ def of_checkpoint(inputs: Inputs) -> Subject:
         shared_images,
         training_datasets,
     )
+    from ...engine.inference import LONG_JOB
     from ...engine.running import network_for, run_on_dataset
+    from ...engine.tiling import tile_size
     from ..eval_config import load_with_data
 
     model, notes = load_with_data(inputs)
     images, plan = labelled_images(model.cfg, "test"), model.wlu_plan()
-    network = network_for(model, inputs.engine, images, len(images))
+    tile = tile_size(inputs.tile, plan.calibrator)
+    network = network_for(model, inputs.engine, images, LONG_JOB if tile else len(images))
     fitted_on = stored_datasets(model.meta, "calib_dataloader", "val_dataloader")
     fitted_on = fitted_on if plan.calibrator else []
     facts = dict(
         labels=str(images.ann_file),
-        notes=[*notes, *notes_on(images), network.note],
+        notes=[*notes, *notes_on(images), network.note, *[f"Tiles: {tile} px."] * bool(tile)],
         trained_on=len(shared_images(images, training_datasets(model.cfg))),
         calibrated_on=len(shared_images(images, readable_datasets(model.cfg, fitted_on))),
     )
@@ -74,10 +77,12 @@ def of_checkpoint(inputs: Inputs) -> Subject:
     paths, ids = [Path(i["img_path"]) for i in infos], [id_key(i["img_id"]) for i in infos]
 
     def detect() -> LabelledBoxes:
-        return plan.finish(run_on_dataset(network, images, "Evaluating", scenes=inputs.scenes))
+        candidates = run_on_dataset(network, images, "Evaluating", scenes=inputs.scenes, tile=tile)
+        return plan.finish(candidates).untiled()
 
     def read(_: int, path: Path) -> np.ndarray:
         return read_image(path)
 
     classes, split = images.metainfo["classes"], getattr(images, "split", None)
-    return Subject(detect, plan.calibrator, classes, paths, ids, read, facts, split)
+    calibrator = plan.calibrator and plan.calibrator.at_tile(tile)
+    return Subject(detect, calibrator, classes, paths, ids, read, facts, split)

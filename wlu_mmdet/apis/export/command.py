@@ -12,7 +12,7 @@ from ...core.calibration.calibrator import thresholds_of
 from ...core.files import replacing, require_free
 from ...datasets.pipelines import image_steps
 from ...engine.inference import Network
-from ...engine.onnx import has_onnx, traced
+from ...engine.onnx import has_onnx, traced, with_network
 from ..predictor import Predictor
 from .check import check, clutter
 from .graph import THRESHOLDS, WholeModel
@@ -54,15 +54,19 @@ def export(
         raise RuntimeError("Export needs two more packages. Run: pip install onnx onnxruntime")
     import onnx
 
-    predictor = Predictor(
-        model, config, device or "cpu", level, joint, 8, "torch", recall, precision
-    )
+    options: dict[str, Any] = dict(recall=recall, precision=precision, job_size=0)  # torch, or int8
+    predictor = Predictor(model, config, device or "cpu", level, joint, **options)
+    if predictor.tile:
+        raise ValueError("The graph cannot cut tiles. Export a model calibrated with --tile 0.")
     by_class = thresholds_of(predictor.model.wlu_plan().calibrator, recall, precision)
     resizing, reference = _resizing(predictor), WholeModel(predictor.network, by_class, False)
     size = resizing["size"] or (416, 416)
     thresholds = [getattr(reference.plan.post, name) for name in THRESHOLDS]
-    content = _trace(predictor.model, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
-    for_tensorrt(graph := onnx.load_from_string(content))
+    content = _trace(predictor.network, reference, torch.from_numpy(clutter(2, (160, 128), seed=0)))
+    graph = onnx.load_from_string(content)
+    if predictor.engine == "int8":
+        with_network(graph, reference.model.extract_feat.graph)
+    for_tensorrt(graph)
     compared = check(graph.SerializeToString(), reference, thresholds, size)
 
     del graph.graph.input[1]
@@ -101,15 +105,15 @@ def _resizing(predictor: Predictor) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _trace(model: Any, reference: WholeModel, images: torch.Tensor) -> bytes:
+def _trace(network: Network, reference: WholeModel, images: torch.Tensor) -> bytes:
     inputs = (images, torch.zeros(len(THRESHOLDS)))
     outputs = list(reference(*inputs))
     dynamic = {
         "images": {0: "batch", 1: "height", 2: "width"},
         **{n: {0: "detections"} for n in outputs},
     }
-    on_cpu = model.data_preprocessor.device.type == "cpu"
-    network = Network(model if on_cpu else copy.deepcopy(model).cpu())
+    if network.device.type != "cpu":
+        network = Network(copy.deepcopy(network.model).cpu())
     whole = WholeModel(network, reference.by_class, tracing=True).eval()
     with ExportableOps():
         names = dict(input_names=["images", "thresholds"], output_names=outputs)

@@ -25,6 +25,7 @@ def calibrate(
     split: str | None = None,
     rename: Mapping[str, str] | None = None,
     scenes: str | None = None,
+    tile: int | None = None,
     level: float = 0.9,
     joint: bool = False,
     max_images: int = MAX_IMAGES,
@@ -47,19 +48,22 @@ def calibrate(
         rename: For class names in the labels, the model's class that they mean, as ``--map``.
         scenes: ``folder``, or a regular expression whose match in an image's path names its video
             or camera. By default, scenes are found from the names and the content.
+        tile: Detect in tiles of this many pixels, now and whenever the result is used. By default,
+            ``calibrate`` keeps a model's tiles, and ``upgrade`` tries them on large images.
         level: The coverage of the intervals.
         joint: Make the level hold for all four edges of a box at once.
         max_images: The most images to use. Of more, a fixed random sample is taken.
         cfg_options: Changes to the config, by dotted keys.
         device: By default, a GPU if there is one.
         engine: As for ``Predictor``, except that ``auto`` is ``torch`` for under 100 images.
+            ``int8`` quantises the network on these images, and stores it with the calibration.
         overwrite: Replace the files in ``out`` if they exist.
 
     Returns:
         The written ``files``, the ``calibrator``, and ``notes`` on the fit.
     """
     data = (model, labels, config, images, split)
-    inputs = Inputs(*data, cfg_options, device, engine, rename, scenes)
+    inputs = Inputs(*data, cfg_options, device, engine, rename, scenes, tile)
     _require_free_summary(Path(out, SUMMARY), inputs, overwrite)
     options = (Path(out), Coverage(level, joint), max_images, overwrite)
     if is_results_file(model):
@@ -80,6 +84,7 @@ def upgrade(
     split: str | None = None,
     rename: Mapping[str, str] | None = None,
     scenes: str | None = None,
+    tile: int | None = None,
     level: float = 0.9,
     joint: bool = False,
     max_images: int = MAX_IMAGES,
@@ -99,7 +104,7 @@ def upgrade(
         As :func:`calibrate`, with a ``comparison`` of mAP before and after, on held-out images.
     """
     data = (model, labels, config, images, split)
-    inputs = Inputs(*data, cfg_options, device, engine, rename, scenes)
+    inputs = Inputs(*data, cfg_options, device, engine, rename, scenes, tile)
     _require_free_summary(Path(out, SUMMARY), inputs, overwrite)
     options = (Path(out), Coverage(level, joint), max_images, overwrite)
     if is_results_file(model):

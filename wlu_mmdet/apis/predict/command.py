@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.calibration.calibrator import OUTDATED, Calibrator, thresholds_of
+from ...core.calibration.calibrator import NO_ANSWERS, Calibrator, thresholds_of
 from ...core.calibration.thresholds import Thresholds
 from ...core.files import digest, locked, replacing
 from ...core.labelled import LabelledBoxes
@@ -57,7 +57,7 @@ class Output:
         tally = Tally(calibrator, classes) if calibrator and calibrator.counter else None
         self.notes += thresholds.notes(classes)
         if calibrator and not tally:
-            self.notes.append(f"{OUTDATED} For those, calibrate again.")
+            self.notes.append(NO_ANSWERS)
         by_class = {name: round(x, 8) for name, x in thresholds.by_class(classes).items()}
         job = dict(job, thresholds=by_class, intervals=calibrator and vars(calibrator.coverage))
         formats = [name for name in FORMATS if name in self.formats]
@@ -116,8 +116,11 @@ def predict_files(
         kinds = ", ".join(f"{count} {suffix}" for suffix, count in others.most_common(8))
         output.notes.append(f"Skipped files that are neither image nor video: {kinds}.")
     calibrator = predictor.model.wlu_plan().calibrator
+    calibrator = calibrator and calibrator.at_tile(predictor.tile)
+    refuse_options("tiles", candidates=candidates and predictor.tile)
+    output.notes += [f"Tiles: {predictor.tile} px."] if predictor.tile else []
     settings = dict(
-        model=[predictor.identity(), predictor.engine, candidates],
+        model=[predictor.identity(), predictor.engine, predictor.tile, candidates],
         inputs=[[str(path), str(path.resolve())] for path in paths],
     )
     images_first = sorted(names, key=lambda path: has_frames[path])

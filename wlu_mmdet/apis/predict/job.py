@@ -112,7 +112,7 @@ class Job:
         self.results.add(path, [source | record for record in records], problem)
 
     def _frame(self, path: Path, loaded: dict, time: float | None = None) -> _Frame:
-        return _Frame(path, loaded["img"], self.predictor.pipeline.transform(loaded), time)
+        return _Frame(path, loaded["img"], self.predictor.transform(loaded), time)
 
     def _detect(self, frames: Iterable[_Frame]) -> Iterator[_Detected]:
         for batch in _batches(frames, self.predictor.batch_size):

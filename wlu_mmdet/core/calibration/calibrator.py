@@ -36,7 +36,10 @@ from .thresholds import Curves, Thresholds
 FORMAT_VERSION = 3
 _OTHER_LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # for reliability plots
 _PARTS = dict(curves=Curves, counter=Counter, reference=Reference)  # formats 1 and 2 lack these
-OUTDATED = "This calibration is of an older release, and has no thresholds, counts or drift check."
+NO_ANSWERS = (
+    "The calibration is of an older release or of another --tile, so it gives no thresholds, "
+    "counts or drift check. For those, calibrate again."
+)
 _Part = TypeVar("_Part")
 _MIN_RECALL = 0.05  # boxes that have nothing to do with the labels match about 2% of them by chance
 
@@ -71,6 +74,7 @@ class Calibrator:
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
         self._model: LearntCalibration | LinearCalibration | None = None
+        self.int8_graph = b""  # the quantised network of a checkpoint that was fitted in int8
         self.curves: Curves | None = None
         self.counter: Counter | None = None
         self.reference: Reference | None = None
@@ -252,15 +256,16 @@ class Calibrator:
             corrections=corrections,
             **intervals,
         )
-        detections = examples.detections.replace(probabilities=probabilities)
-        self.held_out, sizes = examples.labelled.with_boxes(detections), examples.scene_sizes()
-        final, image_sizes = (
-            self.annotate_all(examples.given, examples.labelled.sizes),
-            examples.labelled.sizes,
+        labelled, sizes = examples.labelled, examples.scene_sizes()
+        held_out = labelled.with_boxes(
+            labelled.boxes.replace(probabilities=probabilities)
+        ).untiled()
+        final = labelled.with_boxes(self.annotate_all(examples.given, labelled.sizes)).untiled()
+        self.held_out, self.reference = (
+            held_out,
+            Reference.of(final.boxes, final.sizes, final.scenes),
         )
-        self.curves = Curves.fit(examples)
-        self.counter = Counter.fit(self.held_out, final, examples.image_folds())
-        self.reference = Reference.of(final, image_sizes, examples.scenes)
+        self.curves, self.counter = Curves.fit(held_out), Counter.fit(held_out, final.boxes)
         outlook = f"Stating their coverage on new scenes needs {MIN_SCENES}."
         if self.coverage_range:
             outlook = "On new scenes like these, expect a coverage of {:.1%} to {:.1%}."
@@ -268,7 +273,7 @@ class Calibrator:
         outcome = (
             f"The intervals were fitted to {fitted}. {outlook.format(*self.coverage_range or ())}"
         )
-        self.notes = [str(examples.scenes), *notes, outcome]
+        self.notes = [str(held_out.scenes), *notes, outcome]
         return self
 
     def with_coverage(self, **coverage: Any) -> "Calibrator":
@@ -278,6 +283,17 @@ class Calibrator:
             self.coverage, **{k: v for k, v in coverage.items() if v is not None}
         )
         other.model.quantiles(other.coverage)  # raises if the fit had too few boxes for this level
+        return other
+
+    @property
+    def tile(self) -> int:
+        """The side of the tiles that it was fitted with, or 0 for whole images."""
+        return self.settings.get("tile", 0)
+
+    def at_tile(self, tile: int) -> "Calibrator":
+        """Return what holds with these tiles. What is measured on whole images needs the same."""
+        other = copy.copy(self)
+        vars(other).update(dict.fromkeys(_PARTS) if tile != self.tile else {})
         return other
 
     def annotate(self, detections: BoxTable, sizes: ImageSizes) -> BoxTable:
@@ -324,6 +340,8 @@ class Calibrator:
         settings = json.loads(text)
         calibrator = cls(**settings.pop("options", {}))  # formats 1 and 2 had these in the config
         calibrator.settings = settings
+        if "int8_graph" in tensors:
+            calibrator.int8_graph = tensors["int8_graph"].numpy().tobytes()
         if "coefficients" in tensors:  # of format 1
             calibrator._model = LinearCalibration(tensors["coefficients"], tensors["errors"])
         else:
@@ -334,7 +352,10 @@ class Calibrator:
         return calibrator
 
     def _tensors(self) -> dict[str, Tensor]:
-        return self.model.tensors() | flattened({name: getattr(self, name) for name in _PARTS})
+        parts = {name: getattr(self, name) for name in _PARTS}
+        if self.int8_graph:
+            parts["int8_graph"] = torch.frombuffer(bytearray(self.int8_graph), dtype=torch.uint8)
+        return self.model.tensors() | flattened(parts)
 
     def _labels(self) -> list:
         if "labels" not in self.settings:
@@ -377,9 +398,9 @@ def thresholds_of(
 
 
 def required(part: _Part | None) -> _Part:
-    """Return a part of a calibrator, or raise ``ValueError`` if an older release left it out."""
+    """Return a part of a calibrator, or raise ``ValueError`` if it lacks that part."""
     if part is None:
-        raise ValueError(f"{OUTDATED} Calibrate again.")
+        raise ValueError(NO_ANSWERS)
     return part
 
 

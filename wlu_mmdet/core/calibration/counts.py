@@ -13,8 +13,8 @@ from ..boxes import box_area
 from ..labelled import LabelledBoxes
 from ..scenes import Scenes, effective_count
 from ..table import BoxTable, ImageSizes
-from .ensemble import Ensemble, fit_ensemble
-from .intervals import EXTRA_SCENES
+from .ensemble import Ensemble, assign_folds, fit_ensemble
+from .intervals import EXTRA_SAMPLES
 
 _WEIGHT_PRIOR = 10  # objects' worth of evidence that a class's weights are those of all classes
 _BOUND_PRIOR = 8  # weight decay, in images' worth of evidence
@@ -37,13 +37,12 @@ class Counter(NamedTuple):
     total_errors: Tensor  # (C,) the standard error of the log of a total; NaN from too few scenes
 
     @classmethod
-    def fit(cls, held_out: LabelledBoxes, final: BoxTable, folds: Tensor) -> "Counter":
+    def fit(cls, held_out: LabelledBoxes, final: BoxTable) -> "Counter":
         """Fit the weights by Poisson regression, so that the estimates add up to the true totals.
 
         Args:
             held_out: Detections with cross-validated probabilities.
             final: The same with the probabilities of the whole fit, which new images will get.
-            folds: (images,) the fold of each image.
         """
         objects, scenes = held_out.objects[~held_out.objects.crowd], held_out.scenes
         truth = np.zeros((len(held_out), objects.labels.max() + 1))
@@ -70,6 +69,7 @@ class Counter(NamedTuple):
         tensors: dict = {
             name: torch.tensor(each, dtype=torch.float32) for name, each in fields.items()
         }
+        folds = assign_folds(scenes, true.sum(axis=1))
         return cls(**tensors, **_fit_bounds(terms, estimates, truth, folds, repeats))
 
     def named(self, counts: np.ndarray, classes: Sequence[Any]) -> dict[Any, list]:
@@ -84,7 +84,7 @@ class Counter(NamedTuple):
         terms = _terms(detections, sizes, len(self.weights))
         estimates = (terms * self.weights.numpy()).sum(axis=2)
         # As for edges, the level is raised where the scenes are few.
-        tail = max(1 - level * (1 + 1 / (float(self.scenes.max()) + EXTRA_SCENES)), 0) / 2
+        tail = max(1 - level * (1 + 1 / (float(self.scenes.max()) + EXTRA_SAMPLES)), 0) / 2
         step = int(tail * (len(_SHARES) - 1))
         cells = np.indices(estimates.shape).reshape(2, -1)
         bounds = self.bounds(*_bound_inputs(terms, estimates, *cells))

@@ -7,8 +7,11 @@ prediction, so the same images can be used to fit and to calibrate. New rows get
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from ..scenes import Scenes
 
 FOLDS = 5
 _HIDDEN, _STEPS, _BATCH, _LEARNING_RATE = 32, 300, 1024, 0.02
@@ -61,6 +64,12 @@ class Ensemble(NamedTuple):
     def _hidden(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         inputs = ((inputs - self.centre) / self.spread).clamp(-4, 4)
         return inputs, torch.addmm(self.first_bias, inputs, self.first).relu_()
+
+
+def assign_folds(scenes: Scenes, sizes: np.ndarray) -> Tensor:
+    """Return each image's fold. Scenes are assigned by their sizes, to the folds and back again."""
+    places = np.argsort(-sizes, kind="stable").argsort() % (2 * FOLDS)
+    return torch.from_numpy(np.minimum(places, 2 * FOLDS - 1 - places)[scenes.ids])
 
 
 @torch.enable_grad()

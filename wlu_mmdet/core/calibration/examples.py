@@ -10,7 +10,7 @@ from ..boxes import outwards
 from ..labelled import LabelledBoxes
 from ..scenes import Scenes
 from ..table import BoxTable
-from .ensemble import FOLDS, Ensemble, fit_ensemble
+from .ensemble import Ensemble, assign_folds, fit_ensemble
 from .features import Features, features_of
 from .learnt import SHIFT_UNIT, measure_inputs, shifted
 
@@ -58,15 +58,9 @@ class Examples:
         """Return the number of true positives in each scene."""
         return self.scenes.sizes(self.detections.images[self.hits[:, 0]])
 
-    def image_folds(self) -> Tensor:
-        """Return each image's fold. Scenes are assigned in turn, by their true positives."""
-        places = np.argsort(-self.scene_sizes(), kind="stable").argsort() % (2 * FOLDS)
-        folds = np.minimum(places, 2 * FOLDS - 1 - places)  # forth and back, for even folds
-        return torch.from_numpy(folds[self.scenes.ids])
-
     def folds(self) -> Tensor:
-        """Return each detection's fold."""
-        return self.image_folds()[self.detections.images]
+        """Return each detection's fold. The folds have similar numbers of true positives."""
+        return assign_folds(self.scenes, self.scene_sizes())[self.detections.images]
 
     def corrected(self) -> "Examples":
         """Learn to shift each edge towards the ground truth. Return the held-out results."""

@@ -21,9 +21,9 @@ _QUANTILE = 0.95
 _WIDTH_PRIOR = 200.0  # weight decay, in boxes' worth of evidence
 _GROUP_PRIOR = 40  # a size band, score band or class of n boxes gets n / (n + 40) of its own offset
 _MIN_SCENES = 3  # so that each held-out scene is predicted from two others
-# The widening counts this many more scenes than there are. By the number of scenes alone, nine or
-# fewer would make a 90% interval as wide as the largest residual.
-EXTRA_SCENES = 30
+# The widening counts this many more samples than there are. By their number alone, nine or fewer
+# would make a 90% interval as wide as the largest residual.
+EXTRA_SAMPLES = 20
 
 
 def fit_intervals(
@@ -65,7 +65,8 @@ def fit_intervals(
 
     worst = [part.amax(dim=1, keepdim=True) for part in held_out.split([4, 2], dim=1)]
     errors = torch.cat([held_out, *worst], dim=1).exp()
-    ordered, samples = errors.sort(dim=0).values, min(int(scene_count) + EXTRA_SCENES, len(errors))
+    images = len(detections.images.unique()) / scenes.repeats()
+    ordered, samples = errors.sort(dim=0).values, min(round(images) + EXTRA_SAMPLES, len(errors))
     fields = dict(widths=widths, offsets=offsets, errors=ordered, images=torch.tensor(samples))
     columns, rank = [6] if coverage.joint else [0, 1, 2, 3], coverage.rank(len(errors), samples)
     inside = (errors[:, columns] <= ordered[rank, columns]).double().mean(dim=1)

@@ -1,6 +1,7 @@
 """The fitted networks and residuals that give a detection its score, probability and intervals."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -142,15 +143,22 @@ def groups_of(
 ) -> Tensor:
     """Return each detection's (N, 3) groups, in one numbering: size band, score band and class."""
     areas = box_area(detections.bboxes * sizes.scales.index_select(0, detections.images))
-    bounds = [bound**2 for bound in size_bounds], SCORE_BOUNDS
+    bounds = _bounds(tuple(size_bounds), areas.device)
     by_size, by_score = (
-        (values[:, None] >= torch.tensor(each).to(values.device, non_blocking=True)).sum(dim=1)
+        (values[:, None] >= each).sum(dim=1)
         for values, each in zip((areas, detections.scores), bounds, strict=True)
     )
     first_score = len(size_bounds) + 1
     first_class = first_score + len(SCORE_BOUNDS) + 1
     groups: list = [by_size, by_score + first_score, detections.labels + first_class]
     return torch.stack(groups, dim=1)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _bounds(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the bounds of areas and of scores. Copying them for each batch would stall a GPU."""
+    return torch.tensor(sizes, device=device) ** 2.0, torch.tensor(SCORE_BOUNDS, device=device)
 
 
 def interpolate(values: Tensor, knots: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from scipy.stats import beta
 from torch import Tensor
 
 from ..bootstrap import inflation, ratio_error
-from .examples import Examples
+from ..labelled import LabelledBoxes
 
 _POINTS = 101  # thresholds for each class, evenly spread over its true positives
 # The chance that the true value is below its bound. It is under 10%, because the images on which
@@ -73,12 +73,11 @@ class Curves(NamedTuple):
     least_precision: Tensor
 
     @classmethod
-    def fit(cls, examples: Examples) -> "Curves":
+    def fit(cls, labelled: LabelledBoxes) -> "Curves":
         """Measure the curves, with bounds that count scenes and not boxes."""
-        objects, scenes = examples.labelled.objects, examples.scenes
-        objects, detections = objects[~objects.crowd], examples.detections.numpy()
-        is_true, counted, curves = examples.hits[:, 0].numpy(), examples.counted.numpy(), []
-        repeats = examples.scenes.repeats()
+        matches, scenes, repeats = labelled.match([0.5]), labelled.scenes, labelled.scenes.repeats()
+        objects, detections = matches.objects[matches.counted], matches.detections
+        is_true, counted, curves = matches.matched[0] >= 0, ~matches.ignored[0], []
 
         def passing(rows: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
             """Count the rows that pass each threshold, as (scenes, K)."""
