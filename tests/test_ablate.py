@@ -74,7 +74,7 @@ def test_the_tuning_split_is_cut_from_the_configs_own_images(cfg, tmp_path):
 )
 def test_the_weight_climbs_to_the_best(best, tried, cfg, tmp_path, monkeypatch):
     def get(self, head, weight, seed):
-        return trials.Trial(cfg, None, LabelledBoxes(weight, None, None), None)
+        return trials.Trial(cfg, None, LabelledBoxes(weight, None, None, scenes="unused"), None)
 
     monkeypatch.setattr(Trials, "get", get)
     monkeypatch.setattr(PostProcessor, "__call__", lambda self, boxes, sizes: boxes)

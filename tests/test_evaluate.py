@@ -59,7 +59,7 @@ def test_a_drifted_group_is_flagged_and_the_printed_command_mends_it(
     assert flagged(results, "group") == ["night"]
     assert [group["images"] for group in results["groups"]] == [100, 100]
     assert results["groups"][0]["mAP"] > results["mAP"]["value"] > results["groups"][1]["mAP"]
-    assert f"To calibrate on these images: {results['mend']}" in capsys.readouterr().out
+    assert f"Calibrate again on these images: {results['mend']}" in capsys.readouterr().out
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;day" in page
     assert "<b>" not in page

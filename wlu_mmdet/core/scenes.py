@@ -170,16 +170,14 @@ class _Likeness:
     """Compares pairs of images. 1 is the same, 0 is unrelated, and NaN is unknown."""
 
     def __init__(self, appearance: Appearance) -> None:
-        self.layouts, self.thumbnails = appearance
+        self.layouts, thumbnails = appearance
         self.boxes = (box_area(self.layouts) > 0).sum(axis=1)
-        if self.thumbnails is None:
-            self.thumbnails = np.full((len(self.boxes), THUMBNAIL**2), np.nan, np.float32)
-        elif (is_read := np.isfinite(self.thumbnails[:, 0])).any():
-            # What all images share, such as a microscope's vignette, says nothing of the scene.
-            centred = self.thumbnails - self.thumbnails[is_read].mean(axis=0)
-            centred -= centred.mean(axis=1, keepdims=True)
-            noise = 1e-3 * np.abs(self.thumbnails[is_read]).max() + 1e-6  # blank images stay 0
-            self.thumbnails = centred / (np.linalg.norm(centred, axis=1, keepdims=True) + noise)
+        if thumbnails is None:
+            thumbnails = np.full((len(self.boxes), THUMBNAIL**2), np.nan, np.float32)
+        # What all images share, such as a microscope's vignette, says nothing of the scene.
+        is_read = np.isfinite(thumbnails[:, 0])
+        shared = thumbnails[is_read].sum(axis=0) / max(int(is_read.sum()), 1)
+        self.pixels, self.thumbnails = _standardised(thumbnails), _standardised(thumbnails - shared)
 
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.fmax(self.of_layouts(a, b), self.of_pixels(a, b))
@@ -202,10 +200,17 @@ class _Likeness:
         )
         # One or two boxes can agree by chance, so they must agree more closely.
         needed = np.array([1, 0.995, 0.95, _NEAR_COPY])[self.boxes[a].clip(max=3)]
-        by_layout = np.stack([a, b])[:, self.of_layouts(a, b) >= needed]
+        differ = np.einsum("ij,ij->i", self.pixels[a], self.pixels[b]) < 0.7  # false if unread
+        by_layout = np.stack([a, b])[:, (self.of_layouts(a, b) >= needed) & ~differ]
         blocks = self.thumbnails.reshape(-1, 3, THUMBNAIL // 3, 3, THUMBNAIL // 3)
         a, b = _nearest(blocks.mean(axis=(2, 4)).reshape(-1, 9))
         return np.hstack([by_layout, np.stack([a, b])[:, self.of_pixels(a, b) >= 0.97]])
+
+
+def _standardised(thumbnails: np.ndarray) -> np.ndarray:
+    """Return rows whose dot product is their correlation. A blank image stays 0."""
+    centred = thumbnails - thumbnails.mean(axis=1, keepdims=True)
+    return centred / (np.linalg.norm(centred, axis=1, keepdims=True) + 0.01)
 
 
 def _nearest(points: np.ndarray, count: int = 4) -> tuple[np.ndarray, np.ndarray]:
