@@ -35,3 +35,19 @@ def test_names_in_any_script_are_told_apart():
         drawn(box, [name]).tobytes() for name in ("螺栓", "螺母", "ねじ", "くぎ", "나사", "너트")
     }
     assert len(pictures) == 6
+
+
+def test_a_small_object_in_a_large_image_stays_visible():
+    found = instances([[2000, 2000, 2010, 2010]], [0.9], probabilities=torch.tensor([0.38]))
+    found.edge_intervals = found.bboxes[..., None] + torch.tensor([-3.0, 3])
+    pixels = np.asarray(draw_detections(Image.new("RGB", (4000, 3000), "grey"), found, ["car"]))
+    assert (pixels[2000:2010, 2000:2010] == 128).all()
+    assert (pixels[1999, 2000:2010] != 128).any(axis=1).all()
+
+
+def test_a_caption_shows_the_probability():
+    def drawn(score, **fields):
+        found = instances([[50, 50, 150, 150]], [score], **fields)
+        return draw_detections(Image.new("RGB", (200, 200)), found, ["toilet"]).tobytes()
+
+    assert drawn(0.91, probabilities=torch.tensor([0.38])) == drawn(0.38) != drawn(0.91)

@@ -189,7 +189,10 @@ class Predictor:
             boxes, _ = run_on_tiles(
                 self.network, self.pipeline, pixels, windows, run, self.batch_size
             )
-        return to_instances(merge_tiles(boxes, windows), 1)[0]
+        merged = merge_tiles(boxes, windows)
+        if plan.calibrator:
+            merged = plan.calibrator.after_merging(merged, ImageSizes.unscaled([windows[-1, 2:]]))
+        return to_instances(merged, 1)[0]
 
     def _detect(self, prepared: Sequence[dict], suppress: bool) -> list[InstanceData]:
         detector, plan = self.network.current()

@@ -67,6 +67,15 @@ def inflation(sizes: np.ndarray) -> float:
     return float((count / (count - 1)) ** 0.5 * t.ppf(0.975, count - 1) / norm.ppf(0.975))
 
 
+def prediction_inflation(sizes: np.ndarray) -> float:
+    """Return the factor for a bound that other scenes must keep to, and not only their mean.
+
+    With few scenes, those that a user checks on are few too, and the rare bad one is unseen. On
+    street videos, bounds needed :func:`inflation` twice to hold nine times in ten.
+    """
+    return inflation(sizes) ** 2
+
+
 def ratio_error(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
     """Return the standard error of sum(parts) / sum(wholes), given (scenes, ...) sums of each."""
     totals = wholes.sum(axis=0).clip(min=1e-9)

@@ -39,16 +39,24 @@ def edge_sizes(boxes: Array) -> Array:
     return per_edge(box_sizes(boxes))
 
 
+def _edges(boxes: Array) -> Any:
+    """Return x1, y1, x2 and y2. For a tensor, one call is faster than four slices."""
+    return (
+        boxes.unbind(-1) if isinstance(boxes, torch.Tensor) else [boxes[..., i] for i in range(4)]
+    )
+
+
 def box_area(boxes: Array) -> Array:
     """Return the (...) areas of (..., 4) boxes."""
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    x1, y1, x2, y2 = _edges(boxes)
+    return (x2 - x1) * (y2 - y1)
 
 
 def intersection_area(a: Array, b: Array) -> Array:
     """Return the (...) area that (..., 4) boxes ``a`` share with (..., 4) boxes ``b``."""
-    library = library_of(a)
-    width = library.minimum(a[..., 2], b[..., 2]) - library.maximum(a[..., 0], b[..., 0])
-    height = library.minimum(a[..., 3], b[..., 3]) - library.maximum(a[..., 1], b[..., 1])
+    library, (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = library_of(a), _edges(a), _edges(b)
+    width = library.minimum(ax2, bx2) - library.maximum(ax1, bx1)
+    height = library.minimum(ay2, by2) - library.maximum(ay1, by1)
     return width.clip(min=0) * height.clip(min=0)
 
 

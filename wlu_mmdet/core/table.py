@@ -67,7 +67,7 @@ class BoxTable:
 
     def columns(self) -> dict[str, Array]:
         """Return the columns that are present, by name."""
-        return {k: v for k, v in vars(self).items() if isinstance(v, Tensor | np.ndarray)}
+        return {k: v for k, v in vars(self).items() if v is not None and k != "others"}
 
     def require(self, name: str) -> Array:
         """Return a column, or raise ``ValueError`` if the model does not predict it."""
@@ -77,7 +77,9 @@ class BoxTable:
 
     def replace(self, **columns: Any) -> "BoxTable":
         """Return a table with these columns added or replaced."""
-        return BoxTable(**vars(self) | columns)
+        table = object.__new__(BoxTable)  # a fifth of the constructor's time
+        table.__dict__ = vars(self) | columns
+        return table
 
     def map(self, function: Callable[[Array], Array]) -> "BoxTable":
         """Return a table with ``function`` applied to every column."""
@@ -94,7 +96,7 @@ class BoxTable:
         rows = where(rows) if rows.dtype == torch.bool else rows
         # `index_select` is several times as fast as indexing.
         return self.map(
-            lambda x: x.index_select(0, rows) if torch.is_tensor(x) else x[rows.numpy()]
+            lambda x: x[rows.numpy()] if type(x) is np.ndarray else x.index_select(0, rows)
         )
 
     def __len__(self) -> int:

@@ -85,6 +85,13 @@ class Plan:
         annotated = [self.annotate(chunk, candidates.sizes) for chunk in chunks]
         return candidates.with_boxes(BoxTable.cat(annotated))
 
+    def on_whole_images(self, candidates: LabelledBoxes) -> LabelledBoxes:
+        """Like :meth:`finish`, but if the images are tiles, also merge them."""
+        detections = self.finish(candidates)
+        if (merged := detections.untiled()) is detections or not self.calibrator:
+            return merged
+        return merged.with_boxes(self.calibrator.after_merging(merged.boxes, merged.sizes))
+
     def annotate(self, detections: BoxTable, sizes: ImageSizes) -> BoxTable:
         """Apply the steps that follow the post-processor."""
         if self.calibrator:

@@ -135,9 +135,8 @@ class PostProcessor:
             rows = where(box_sizes(boxes.bboxes).amin(dim=1) > 0)  # the others lie outside
         else:
             rows = boxes.indices()
-        return boxes[
-            first_of_each(boxes.images, rows, self._limit("max_per_img") if with_nms else -1)
-        ]
+        limit = self._limit("max_per_img") if with_nms else -1
+        return boxes[first_of_each(boxes.images, rows, limit)]
 
     def _applies(self, key: str) -> bool:
         return bool(getattr(self, key)) and key not in self.skip

@@ -12,6 +12,7 @@ from .fonts import font_at, legible
 
 _MAX_CAPTIONS = 100
 _CROP_SIDE = 360
+_MIN_BARRED = 20  # line widths; error bars would hide a smaller box
 
 
 def draw_detections(
@@ -19,7 +20,8 @@ def draw_detections(
 ) -> Image.Image:
     """Draw boxes, error bars and captions on a copy of an image.
 
-    An error bar spans the edge's interval or, without intervals, ± one standard deviation.
+    An error bar spans the edge's interval or, without intervals, ± one standard deviation. A box
+    that its bars would hide gets none.
     Detections with ``scores`` get a caption where there is room for one. It shows the
     probability, or else the score.
 
@@ -39,10 +41,11 @@ def draw_detections(
     draw, line_width = ImageDraw.Draw(picture), max(1, round(max(size) / 1000))
     boxes, labels = detections.bboxes.numpy() * zoom, detections.labels.tolist()
     for box, label in zip(boxes.tolist()[::-1], labels[::-1], strict=True):
+        # A small box gets a thin line around it, so that its object stays visible.
+        width = int(np.clip(min(_sides(box)) // 30, 1, 2 * line_width))
+        margin = width * (min(_sides(box)) < _MIN_BARRED * line_width)
         draw.rectangle(
-            box,
-            outline=_colour(label),
-            width=line_width * (1 + (min(_sides(box)) > 60 * line_width)),
+            np.add(box, [-margin, -margin, margin, margin]).tolist(), None, _colour(label), width
         )
     if getattr(detections, "edge_intervals", None) is not None:
         _draw_bars(draw, boxes, detections.edge_intervals.numpy() * zoom, line_width)
@@ -53,7 +56,14 @@ def draw_detections(
         names = [class_names[label] for label in labels]
         shown = getattr(detections, "probabilities", None)
         shown = detections.scores if shown is None else shown
-        _draw_captions(picture, boxes, names, shown.tolist(), labels, 12 * line_width)
+        _draw_captions(
+            picture,
+            boxes + np.array([-2, -2, 2, 2]),
+            names,
+            shown.tolist(),
+            labels,
+            12 * line_width,
+        )
     return picture
 
 
@@ -65,6 +75,8 @@ def _draw_bars(draw: ImageDraw.ImageDraw, boxes: np.ndarray, ends: np.ndarray, w
     """Draw (N, 4, 2) error bars in white with a black shadow, which shows on any background."""
     lines = []
     for box, intervals in zip(boxes.tolist(), ends.tolist(), strict=True):
+        if min(_sides(box)) < _MIN_BARRED * width:
+            continue
         for edge, (low, high) in enumerate(intervals):
             across = 1 - edge % 2
             middle = (box[across] + box[across + 2]) / 2

@@ -78,7 +78,7 @@ def of_checkpoint(inputs: Inputs) -> Subject:
 
     def detect() -> LabelledBoxes:
         candidates = run_on_dataset(network, images, "Evaluating", scenes=inputs.scenes, tile=tile)
-        return plan.finish(candidates).untiled()
+        return plan.on_whole_images(candidates)
 
     def read(_: int, path: Path) -> np.ndarray:
         return read_image(path)

@@ -73,9 +73,9 @@ def upgrade_detector(
     ).clipped()
 
     def detect(rows: list[int], tile: int) -> LabelledBoxes:
-        return before.finish(
+        return before.on_whole_images(
             fit.run(before, rows=rows, tile=tile, title="Trying tiles" * bool(tile))
-        ).untiled()
+        )
 
     def run(**data: Any) -> tuple[LabelledBoxes, LabelledBoxes]:
         """Return the detections before the upgrade, on whole images, and the candidates for it."""
@@ -83,7 +83,7 @@ def upgrade_detector(
         if start.post.flip != before.post.flip or fit.network is not fit.exact or chose_tiles:
             tile = 0 if chose_tiles else fit.tile
             plain = fit.run(before, **data, network=fit.exact, tile=tile)
-        return before.finish(plain).untiled(), candidates
+        return before.on_whole_images(plain), candidates
 
     chose_tiles = inputs.tile is None and try_tiles(fit.images, fit.rows, detect, fit.notes)
     fit.prepare(chose_tiles or tile_size(inputs.tile, None))
@@ -97,7 +97,7 @@ def upgrade_detector(
     if validation and len(rows := fit.validation_rows(validation, 2 * max_images)) >= MIN_SCENES:
         plain, candidates = run(dataset=validation, rows=rows, title="Validating")
         title = f"On {len(rows):,} validation images, of {plain.scenes.total:,} other scenes"
-        comparison = Comparison.of(title, plain, plan.finish(candidates).untiled(), plan.calibrator)
+        comparison = Comparison.of(title, plain, plan.on_whole_images(candidates), plan.calibrator)
     if not (comparison and comparison.gains):
         comparison = Comparison.of(CROSS_VALIDATED, old, plan.calibrator.held_out, plan.calibrator)
     if not fit.tile and fit.network is fit.exact:  # else the steps are the least of the change

@@ -26,7 +26,7 @@ from ...report.tables import interval
 from ..eval_config import load_with_data
 from ..inputs import Inputs
 from ..loading import save_model
-from .large_images import rows_within
+from .large_images import image_sizes, rows_within
 from .quantising import int8_network
 from .result import Comparison, FitResult, sample_images
 
@@ -49,7 +49,9 @@ class Fit:
             self.engine = "int8"
         # `network` becomes the quantised one, and `exact` stays.
         engine = "onnxruntime" if self.engine == "int8" else self.engine
-        count = LONG_JOB if tile_size(inputs.tile, earlier) else len(self.rows)
+        # A large image may be cut into tiles, so it counts as several.
+        pixels = np.prod(image_sizes(self.images, self.rows), axis=1)
+        count = LONG_JOB if tile_size(inputs.tile, earlier) else int(np.ceil(pixels / 5e5).sum())
         self.network = self.exact = network_for(self.model, engine, self.images, count)
         self.notes += notes_on(self.images)
         if not self.has_own_split:
@@ -89,9 +91,9 @@ class Fit:
 
     def check(self, plan: Plan, candidates: LabelledBoxes) -> None:
         """Refuse labels that are these detections, and note what any quantisation costs them."""
-        (detections := plan.finish(candidates).untiled()).refuse_pre_labels()
+        (detections := plan.on_whole_images(candidates)).refuse_pre_labels()
         if self.network is not self.exact:
-            exact = plan.finish(self.run(plan, network=self.exact, title="In float")).untiled()
+            exact = plan.on_whole_images(self.run(plan, network=self.exact, title="In float"))
             exact.refuse_pre_labels()
             change = interval(detections.gain_over(exact), "+.2f")
             self.notes.append(f"int8 changes mAP by {change} on these images, before any new step.")

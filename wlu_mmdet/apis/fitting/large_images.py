@@ -18,7 +18,7 @@ def rows_within(
     images: BaseDataset, rows: list[int], tile: int, budget: float, least: int
 ) -> list[int]:
     """Return a sample of ``rows`` that has about ``budget`` tiles, from ``least`` images up."""
-    tiles = np.mean([len(tile_windows(*size, tile)) for size in _sizes(images, rows[:50])])
+    tiles = np.mean([len(tile_windows(*size, tile)) for size in image_sizes(images, rows[:50])])
     return [rows[i] for i in sample_images(len(rows), max(math.ceil(budget / tiles), least), "")[0]]
 
 
@@ -35,7 +35,7 @@ def try_tiles(
         notes: Gets a sentence, if the images are large enough for a trial.
     """
     tile = int(detect(rows[:1], 0).sizes.inputs.max())
-    if np.median(np.max(_sizes(images, rows), axis=1)) <= 2 * tile:
+    if np.median(np.max(image_sizes(images, rows), axis=1)) <= 2 * tile:
         return 0
     rows = rows_within(images, rows, tile, len(rows) / 2, _MIN_IMAGES)
     gain = detect(rows, tile).gain_over(detect(rows, 0))
@@ -45,5 +45,6 @@ def try_tiles(
     return tile if helps else 0
 
 
-def _sizes(images: BaseDataset, rows: list[int]) -> list[tuple[int, int]]:
+def image_sizes(images: BaseDataset, rows: list[int]) -> list[tuple[int, int]]:
+    """Return the width and height of the images at ``rows``."""
     return [(info["width"], info["height"]) for info in map(images.get_data_info, rows)]

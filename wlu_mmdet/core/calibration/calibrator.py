@@ -26,7 +26,7 @@ from .counts import Counter
 from .drift import Reference
 from .examples import Examples
 from .intervals import fit_intervals
-from .learnt import LearntCalibration
+from .learnt import PROBABILITY_SIZES, LearntCalibration, groups_of, recalibrated
 from .linear import LinearCalibration
 from .ranking import Ranking, fit_probabilities, fit_ranker
 from .selection import StepSelector
@@ -248,7 +248,7 @@ class Calibrator:
         """Complete a fit whose first stage is done. Return this calibrator."""
         examples = ranking.examples
         intervals, self.coverage_range = fit_intervals(examples, self.coverage)
-        corrections, probabilities = fit_probabilities(ranking)
+        corrections, held_out = fit_probabilities(examples.labelled, ranking.logits[:, 1])
         self._model = LearntCalibration(
             ranker=ranking.ranker,
             score_map=ranking.score_map,
@@ -257,10 +257,11 @@ class Calibrator:
             **intervals,
         )
         labelled, sizes = examples.labelled, examples.scene_sizes()
-        held_out = labelled.with_boxes(
-            labelled.boxes.replace(probabilities=probabilities)
-        ).untiled()
         final = labelled.with_boxes(self.annotate_all(examples.given, labelled.sizes)).untiled()
+        if (merged := held_out.untiled()) is not held_out:
+            logits = merged.boxes.probabilities.logit(1e-6)
+            self._model.merged_corrections, held_out = fit_probabilities(merged, logits)
+            final.boxes = self.after_merging(final.boxes, final.sizes)
         self.held_out, self.reference = (
             held_out,
             Reference.of(final.boxes, final.sizes, final.scenes),
@@ -304,6 +305,14 @@ class Calibrator:
         """Like :meth:`annotate`, for any number of detections in any order."""
         chunks = _clipped(detections, sizes).sorted().chunks()
         return BoxTable.cat([self.annotate(chunk, sizes) for chunk in chunks])
+
+    def after_merging(self, detections: BoxTable, sizes: ImageSizes) -> BoxTable:
+        """Correct the probabilities of merged tiles, whose false positives add up."""
+        if (corrections := getattr(self.model, "merged_corrections", None)) is None:
+            return detections
+        groups = groups_of(detections, sizes, PROBABILITY_SIZES)
+        logits = recalibrated(detections.probabilities.logit(1e-6), corrections, groups)
+        return detections.replace(probabilities=logits.sigmoid())
 
     def describe(self) -> dict[str, Any]:
         """Return ``level``, ``joint``, and ``relative_widths``.

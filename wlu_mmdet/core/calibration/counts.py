@@ -8,7 +8,7 @@ import torch
 from scipy.stats import norm
 from torch import Tensor
 
-from ..bootstrap import inflation, ratio_error
+from ..bootstrap import prediction_inflation, ratio_error
 from ..boxes import box_area
 from ..labelled import LabelledBoxes
 from ..scenes import Scenes, effective_count
@@ -64,7 +64,7 @@ class Counter(NamedTuple):
             weights=with_true_totals(_terms(final, held_out.sizes, truth.shape[1])),
             objects=totals,
             scenes=[effective_count(column) for column in true.T],
-            total_errors=errors * [inflation(column) for column in true.T],
+            total_errors=errors * [prediction_inflation(column) for column in true.T],
         )
         tensors: dict = {
             name: torch.tensor(each, dtype=torch.float32) for name, each in fields.items()

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..scenes import Scenes
 
 FOLDS = 5
-_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE = 32, 300, 1024, 0.02
+_HIDDEN, _STEPS, _LEARNING_RATE = 32, 300, 0.02
 _CATEGORY_SCALE = 0.3  # makes the weight decay on category biases about ten times as strong
 
 
@@ -80,6 +80,7 @@ def fit_ensemble(
     losses: Callable[[Tensor, Tensor], Tensor],
     outputs: int,
     prior: float,
+    batch: int = 1024,
 ) -> Ensemble:
     """Fit K = ``FOLDS`` networks at once, each without one fold of the rows.
 
@@ -90,6 +91,7 @@ def fit_ensemble(
         losses: Maps (K, n, O) predictions and their (n,) row indices to (K, n) losses.
         outputs: The number of outputs, O.
         prior: The strength of the Gaussian prior on the weights: weight decay = prior / N.
+        batch: The number of rows in a step.
     """
     (count, width), generator = inputs.shape, torch.Generator().manual_seed(0)
     shapes = [(FOLDS * _HIDDEN,), (FOLDS, _HIDDEN, outputs), (FOLDS, width, outputs)]
@@ -109,8 +111,8 @@ def fit_ensemble(
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     in_training = (folds != torch.arange(FOLDS)[:, None]).float()  # (K, N)
     for _ in range(_STEPS):
-        rows = torch.randint(count, (_BATCH,), generator=generator)
-        rows = rows if count > _BATCH else torch.arange(count)
+        rows = torch.randint(count, (batch,), generator=generator)
+        rows = rows if count > batch else torch.arange(count)
         predictions = ensemble().members(inputs.index_select(0, rows), categories[rows])
         optimizer.zero_grad()
         ((losses(predictions, rows) * in_training[:, rows]).sum() / len(rows)).backward()

@@ -82,7 +82,7 @@ def _neighbourhood(
     table = torch.cat([corners.T, torch.stack([areas, detections.scores.float(), labels])])
     others = table.index_select(1, rows.flatten()).view(7, -1, _NEIGHBOURS)  # (7, N, K)
     own = table[..., None]
-    shared = intersection_area(others.permute(1, 2, 0), corners[:, None]) * is_other
+    shared = intersection_area(others[:4].permute(1, 2, 0), corners[:, None]) * is_other
     # The IoU, the share of the box that lies in the neighbour, and the reverse.
     ious, inside, holds = (
         shared / (own[4] + others[4] - shared),

@@ -39,6 +39,7 @@ class LearntCalibration:
     images: Tensor  # how many independent samples the residuals count as; see `Coverage.rank`
     shifter: Ensemble | None = None  # predicts each edge's outward shift, if edges are corrected
     corrections: Tensor | None = None  # (groups, 2) offset and slope for the probability's logit
+    merged_corrections: Tensor | None = None  # the same again, after tiles have been merged
     _on_device: dict = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -105,7 +106,8 @@ class LearntCalibration:
         """Return the calibration that :meth:`tensors` came from."""
         networks = {name: restored(Ensemble, name, tensors) for name in _NETWORKS}
         others = {name: tensors[name] for name in ("score_map", "offsets", "errors", "images")}
-        return cls(**networks, **others, corrections=tensors.get("corrections"))  # type: ignore
+        optional = {name: tensors.get(name) for name in ("corrections", "merged_corrections")}
+        return cls(**networks, **others, **optional)  # type: ignore[arg-type]
 
 
 def measure_inputs(features: Features, labels: Tensor, count: int = 6) -> tuple[Tensor, Tensor]:

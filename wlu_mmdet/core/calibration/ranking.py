@@ -10,6 +10,7 @@ from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..labelled import LabelledBoxes
 from .ensemble import Ensemble, fit_ensemble
 from .examples import Examples
 from .learnt import PROBABILITY_SIZES, groups_of, interpolate, recalibrated
@@ -56,28 +57,30 @@ def fit_ranker(examples: Examples) -> Ranking:
         return each.sum(dim=2) * examples.counted[rows]
 
     inputs = (examples.features.boxes, examples.detections.labels, examples.folds())
-    members = fit_ensemble(
-        *inputs, losses, outputs=2, prior=_RANKER_PRIOR * examples.scenes.repeats()
-    )
+    prior = _RANKER_PRIOR * examples.scenes.repeats()
+    members = fit_ensemble(*inputs, losses, 2, prior, batch=2048)  # as most rows are plainly false
     return Ranking(examples, members.merged(), members.held_out(*inputs) + score_logits)
 
 
-def fit_probabilities(ranking: Ranking) -> tuple[Tensor, Tensor]:
-    """Correct the held-out probabilities within each size band, score band and class.
+def fit_probabilities(labelled: LabelledBoxes, logits: Tensor) -> tuple[Tensor, LabelledBoxes]:
+    """Correct (N,) held-out logits within each size band, score band and class.
 
     This is a logistic regression on the logit, with an offset and a slope for each group.
 
     Returns:
-        The (groups, 2) offsets and slopes, and the (N,) corrected probabilities.
+        The (groups, 2) offsets and slopes, and the detections with corrected probabilities.
     """
-    examples, logits = ranking.examples, ranking.logits[:, 1]
-    groups = groups_of(examples.detections, examples.labelled.sizes, PROBABILITY_SIZES)
+    groups, matches = (
+        groups_of(labelled.boxes, labelled.sizes, PROBABILITY_SIZES),
+        labelled.match([0.5]),
+    )
     count = int(groups.max()) + 2  # the last row serves classes that have no detection here
-    rows, x = groups[examples.counted].numpy(), logits[examples.counted].double().numpy()
-    is_true, starts = examples.hits[examples.counted, 0].numpy(), np.arange(0, rows.size + 1, 3)
+    counted = matches.detections.rows[~matches.ignored[0]]
+    rows, x = groups.numpy()[counted], logits.double().numpy()[counted]
+    is_true, starts = matches.matched[0, ~matches.ignored[0]] >= 0, np.arange(0, rows.size + 1, 3)
     members = csr_matrix((np.ones(rows.size), rows.ravel(), starts), (len(rows), count))
     terms = np.column_stack([np.ones_like(x), x]) * _GROUP_SPREADS
-    prior = examples.scenes.repeats()
+    prior = labelled.scenes.repeats()
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         corrected = x + (members @ flat.reshape(count, 2) * terms).sum(axis=1)
@@ -87,4 +90,7 @@ def fit_probabilities(ranking: Ranking) -> tuple[Tensor, Tensor]:
 
     best = minimize(loss_and_gradient, np.zeros(2 * count), jac=True, method="L-BFGS-B", tol=1e-6)
     corrections = torch.from_numpy(best.x.reshape(count, 2) * _GROUP_SPREADS).float()
-    return corrections, recalibrated(logits, corrections, groups).sigmoid()
+    corrected = labelled.boxes.replace(
+        probabilities=recalibrated(logits, corrections, groups).sigmoid()
+    )
+    return corrections, labelled.with_boxes(corrected)

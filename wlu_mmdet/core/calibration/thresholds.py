@@ -9,7 +9,7 @@ from scipy.sparse import coo_matrix
 from scipy.stats import beta
 from torch import Tensor
 
-from ..bootstrap import inflation, ratio_error
+from ..bootstrap import prediction_inflation, ratio_error
 from ..labelled import LabelledBoxes
 
 _POINTS = 101  # thresholds for each class, evenly spread over its true positives
@@ -94,7 +94,7 @@ class Curves(NamedTuple):
             found, kept = passing(own & is_true, thresholds), passing(own, thresholds)
             totals = scenes.sizes(objects.images[objects.labels == label])
             recall, precision = (
-                _share(found, wholes, inflation(totals), repeats)
+                _share(found, wholes, prediction_inflation(totals), repeats)
                 for wholes in (totals[:, None], kept)
             )
             curves.append([thresholds, recall[0], precision[0], recall[1], precision[1]])

@@ -14,7 +14,9 @@ from torch import Tensor
 def find_leaders(boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     """Return the (N,) index of the survivor that suppresses each box; see ``nms_leaders``."""
     order = labels.numpy().argsort(kind="stable")
-    starts, sizes = np.unique(labels.numpy()[order], return_index=True, return_counts=True)[1:]
+    ordered = labels.numpy()[order]
+    bounds = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
+    starts, sizes = bounds[:-1], bounds[1:] - bounds[:-1]
     ranks = np.arange(len(order), 0, -1, dtype=np.float32)  # as scores without ties
     scored = torch.from_numpy(np.column_stack([boxes.numpy()[order], ranks]))
 
