@@ -11,7 +11,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 # The tests' models are small, so one process per core beats one thread per core.
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-classic test-onedl test-gpu lint
+.PHONY: install demo test test-quick test-classic test-onedl test-gpu lint
 
 install: $(VENV)/installed
 
@@ -20,6 +20,9 @@ demo: install
 
 test: lint
 	$(call PYTEST,$(BIN))
+
+test-quick: lint
+	$(call PYTEST,$(BIN)) -m "not slow"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

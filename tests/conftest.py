@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ROOT, needs_cuda
+from helpers import needs_cuda
 from mmengine.registry import init_default_scope
 from PIL import Image
 
@@ -13,6 +13,12 @@ from wlu_mmdet.experiments.demo import demo
 from wlu_mmdet.experiments.scenes import write_scenes
 
 pytest.register_assert_rewrite("label_helpers")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"demo_dir", "real_data"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +37,8 @@ def real_data():
     """Look up a folder of real data, or skip the test."""
 
     def find(name):
-        folder = Path(os.getenv("WLU_DATA") or ROOT.parent / "shared" / "data").resolve() / name
-        if not folder.is_dir():
+        root = os.getenv("WLU_DATA")
+        if not (root and (folder := Path(root, name).resolve()).is_dir()):
             pytest.skip(f"needs {name} in the folder that WLU_DATA names")
         return folder
 

@@ -13,6 +13,8 @@ from wlu_mmdet.experiments.ablate.trials import Trials
 from wlu_mmdet.postprocess.pipeline import PostProcessor
 from wlu_mmdet.report.ablation import html_page
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cfg(scenes):

@@ -14,6 +14,8 @@ from wlu_mmdet.engine.configs.text import config_text
 from wlu_mmdet.engine.layout import to_channels_last
 from wlu_mmdet.engine.safe_loading import load_file
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cfg(scenes, tmp_path):

@@ -20,6 +20,8 @@ from wlu_mmdet.core.labelled import objects_table
 from wlu_mmdet.core.matching import match
 from wlu_mmdet.engine.onnx import open_session
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def calibration(tmp_path_factory):

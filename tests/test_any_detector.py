@@ -26,6 +26,8 @@ from wlu_mmdet.models.sources import Batch
 from wlu_mmdet.postprocess.keys import with_keys
 from wlu_mmdet.postprocess.pipeline import PostProcessor
 
+pytestmark = pytest.mark.slow
+
 KINDS = dict(
     faster=("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", "BeforeNMS"),
     cascade=("cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", "BeforeNMS"),

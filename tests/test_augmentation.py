@@ -18,6 +18,8 @@ from wlu_mmdet import WLURunner
 from wlu_mmdet.datasets.augmentation import FusedAugmentation, fuse_augmentation
 from wlu_mmdet.datasets.pipelines import innermost
 
+pytestmark = pytest.mark.slow
+
 BOXES = {
     "none": [],
     "one large": [[10, 8, 100, 70]],

@@ -15,6 +15,8 @@ from wlu_mmdet.engine.timing import median_seconds
 from wlu_mmdet.experiments.benchmark import comparison, training
 from wlu_mmdet.experiments.benchmark.postprocessing import RealOutputs
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_command_prints_and_writes_its_rows(demo_dir, tmp_path, capsys, monkeypatch, device):
     monkeypatch.setattr(

@@ -17,6 +17,8 @@ from mmengine.runner import CheckpointLoader, load_checkpoint
 from wlu_mmdet import WLURunner
 from wlu_mmdet.engine.safe_loading import load_file
 
+pytestmark = pytest.mark.slow
+
 STOCK = "yolov3_tiny_bccd"
 
 

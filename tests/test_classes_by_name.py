@@ -12,6 +12,8 @@ from wlu_mmdet import Predictor, calibrate, evaluate
 from wlu_mmdet.cli import main
 from wlu_mmdet.engine.class_order import trained_order
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def edited(demo_dir, tmp_path):

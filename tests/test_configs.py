@@ -11,6 +11,8 @@ import wlu_mmdet
 from wlu_mmdet import WLURunner
 from wlu_mmdet.datasets.pipelines import innermost
 
+pytestmark = pytest.mark.slow
+
 NAMES = sorted(path.stem for path in (ROOT / "configs").rglob("*.py"))
 WHOLE = [name for name in NAMES if name != "stock_r18_deeppcb"]  # which has no head yet
 ABLATION = {

@@ -18,6 +18,8 @@ from wlu_mmdet.models.yolo.decode import yolo_candidates
 from wlu_mmdet.models.yolo.loss import yolo_losses
 from wlu_mmdet.postprocess import PostProcessor
 
+pytestmark = pytest.mark.slow
+
 needs_opencv_4 = pytest.mark.skipif(
     not hasattr(cv2.dnn, "readNetFromDarknet"), reason="OpenCV 5 cannot read Darknet files"
 )

@@ -18,6 +18,8 @@ from wlu_mmdet.models.sources import Batch
 from wlu_mmdet.postprocess import ImageSizes
 from wlu_mmdet.postprocess.instances import to_instances
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = dict(
     retinanet="retinanet/retinanet_r50_fpn_1x_coco.py",
     fcos="fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py",

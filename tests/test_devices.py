@@ -14,6 +14,8 @@ from wlu_mmdet import Predictor, WLURunner
 from wlu_mmdet.cli import main
 from wlu_mmdet.engine.safe_loading import load_file
 
+pytestmark = pytest.mark.slow
+
 
 def every_job(demo, like_apple):
     import standin_device

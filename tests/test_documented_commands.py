@@ -21,6 +21,8 @@ from wlu_mmdet.engine.configs.files import load_config as load_any_config
 from wlu_mmdet.engine.safe_loading import load_file
 from wlu_mmdet.experiments.scenes import write_scenes
 
+pytestmark = pytest.mark.slow
+
 DOCS = "\n".join(file.read_text() for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 NO_WORKERS = " ".join(f"{stage}_dataloader.num_workers=0" for stage in ("val", "test"))
 

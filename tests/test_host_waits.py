@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from wlu_mmdet.models.sources import Batch
 from wlu_mmdet.postprocess.nms import cpu, gpu
 
+pytestmark = pytest.mark.slow
+
 TO_HOST = {
     "item",
     "tolist",

@@ -21,6 +21,8 @@ from wlu_mmdet.engine.data import labelled_images
 from wlu_mmdet.engine.unfolding import unfold
 from wlu_mmdet.experiments.scenes import write_scenes
 
+pytestmark = pytest.mark.slow
+
 
 def image_names(cfg, split):
     data = labelled_images(cfg, split)

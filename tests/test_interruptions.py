@@ -19,6 +19,8 @@ from wlu_mmdet.engine.configs.files import copy_config
 from wlu_mmdet.engine.safe_loading import load_file
 from wlu_mmdet.experiments import demo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cfg(scenes, tmp_path):

@@ -10,6 +10,8 @@ from PIL import Image, ImageOps
 from wlu_mmdet import WLUCocoMetric
 from wlu_mmdet.datasets.labels import LabelError
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_image_that_is_cut_short_is_refused(folder):
     Image.effect_noise((128, 96), 50).save(folder / "a.jpg")

@@ -17,6 +17,8 @@ from mmdet.evaluation import CocoMetric
 from wlu_mmdet import WLUCocoMetric, WLUDataset
 from wlu_mmdet.datasets.discovery import read_labels
 
+pytestmark = pytest.mark.slow
+
 
 def test_classwise_names_and_exported_ids(folder):
     file = written(folder, lambda c: c["categories"].reverse())

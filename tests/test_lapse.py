@@ -22,6 +22,8 @@ from wlu_mmdet.engine.configs.text import config_text
 from wlu_mmdet.experiments.scenes import write_scenes
 from wlu_mmdet.postprocess.keys import box_section
 
+pytestmark = pytest.mark.slow
+
 RELEASED = ROOT / "tests" / "released" / "0.2.0"
 # The weights of each kind, its class, its own IoU threshold, and the source that it must get.
 KINDS = dict(

@@ -16,6 +16,8 @@ from wlu_mmdet.core.labelled import LabelledBoxes
 from wlu_mmdet.postprocess import BoxTable, ImageSizes
 from wlu_mmdet.postprocess.instances import from_instances
 
+pytestmark = pytest.mark.slow
+
 
 def scenes(count, seed, image_effect=0.0):
     """Nine boxes an image. Small ones are seldom real, and class 1's left edge is the vaguest."""

@@ -17,6 +17,8 @@ from wlu_mmdet.apis.fitting.detectors import _Fit
 from wlu_mmdet.apis.inputs import Inputs
 from wlu_mmdet.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @TRANSFORMS.register_module(force=True)
 class LoadInverted(LoadImageFromFile):

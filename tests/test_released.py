@@ -14,6 +14,8 @@ from wlu_mmdet.apis.export import runtime
 from wlu_mmdet.cli import main
 from wlu_mmdet.engine.onnx import open_session
 
+pytestmark = pytest.mark.slow
+
 MODELS = sorted(file.parent for file in Path(__file__).parent.glob("released/*/*/model.pth"))
 
 
@@ -47,6 +49,8 @@ def test_predictions_json_keeps_every_key_and_value(stored, tmp_path):
     main(["predict", *files, "--out", str(tmp_path), "--score-thr", "0.1"])
     now, then = (json.loads((each / "predictions.json").read_text()) for each in (tmp_path, stored))
     assert (now["intervals"], now["failed"]) == (then["intervals"], then["failed"])
+    for name, counts in then["images"][0].get("counts", {}).items():
+        assert now["images"][0]["counts"][name] == pytest.approx(counts, abs=0.01)
     pairs = zip(now["images"][0]["detections"], then["images"][0]["detections"], strict=True)
     for actual, expected in pairs:
         assert actual["class"] == expected.pop("class")
@@ -65,5 +69,6 @@ def test_an_exported_graph_runs_by_its_metadata(graph):
 def test_a_calibration_file_gives_what_it_gave(file):
     call = torch.load(file.with_name("call.pth"))
     result = Calibrator.load(file)(*call["given"]).columns()
+    assert Calibrator.load(file).thresholds(recall=0.3) == call["thresholds"]
     actual = {name: result[name] for name in call["result"]}
     torch.testing.assert_close(actual, call["result"], atol=2e-3, rtol=1e-4)

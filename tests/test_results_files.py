@@ -18,6 +18,8 @@ from safetensors.torch import save_file
 from wlu_mmdet import Calibrator, calibrate, evaluate
 from wlu_mmdet.cli import main
 
+pytestmark = pytest.mark.slow
+
 PAGE = (ROOT / "docs" / "results-files.md").read_text()
 CATEGORIES = [dict(id=7, name="cat"), dict(id=3, name="dog")]
 

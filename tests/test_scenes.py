@@ -80,6 +80,7 @@ def test_no_scene_is_in_two_folds(tmp_path):
     assert sorted(np.bincount(pairs[1])) == [2, 2, 2, 2, 3]
 
 
+@pytest.mark.slow
 def test_claims_from_a_few_videos_hold_on_others(tmp_path):
     new, held, coverages = write(tmp_path, "new", 300, seed=99, spread=0.4), 0, []
     plain = evaluate(*new, out=tmp_path / "plain", suspects=False)["mAP"]["value"]
@@ -98,6 +99,7 @@ def test_claims_from_a_few_videos_hold_on_others(tmp_path):
     assert 0.89 < np.mean(coverages) < 0.96
 
 
+@pytest.mark.slow
 def test_too_few_scenes_get_no_claim_or_no_intervals(tmp_path, capsys):
     main(["upgrade", *write(tmp_path, "three", 3, 30), "--out", str(tmp_path / "three")])
     printed, fit = capsys.readouterr().out, json.loads((tmp_path / "three/fit.json").read_text())
@@ -122,6 +124,7 @@ def test_five_photos_give_a_wide_range(tmp_path):
     assert low < 0.85 and high > 0.96
 
 
+@pytest.mark.slow
 def test_repeating_frames_does_not_narrow_the_interval_of_map(tmp_path):
     def width(stem, **options):
         files = write(tmp_path, "a", 12, 16)
@@ -142,6 +145,7 @@ def dataset_on_disk(folder, *args, **options):
     return load_config(folder / "a.py")
 
 
+@pytest.mark.slow
 def test_init_holds_out_whole_scenes(tmp_path, capsys):
     cfg = dataset_on_disk(tmp_path, 30, 14, name="clip{scene}_{frame}.png", speed=5)
     assert "are of 30 scenes, found by numbered names" in capsys.readouterr().out
@@ -159,6 +163,7 @@ def test_init_holds_out_whole_scenes(tmp_path, capsys):
     assert share_a_scene(labelled_images(cfg, "val"), [labelled_images(cfg, "train")], None).all()
 
 
+@pytest.mark.slow
 def test_init_holds_out_stretches_of_a_single_video(tmp_path, capsys):
     cfg = dataset_on_disk(tmp_path, 1, 80, name="{frame}.png", speed=2)
     assert "too few to hold out whole scenes" in capsys.readouterr().out

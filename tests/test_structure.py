@@ -48,7 +48,7 @@ def test_every_argument_has_a_help_text():
 
 def test_the_api_reference_shows_the_real_signatures():
     lines = "".join(re.findall(r"```text\n(.*?)```", API, re.DOTALL)).splitlines()
-    assert len(lines) == 10
+    assert len(lines) == 13
     for line in lines:
         signature = inspect.signature(operator.attrgetter(name := line.split("(")[0])(wlu_mmdet))
         bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]

@@ -16,6 +16,8 @@ from helpers import ROOT, cfg_options, run, scene_options
 
 from wlu_mmdet.postprocess.nms import ops_device
 
+pytestmark = pytest.mark.slow
+
 # Two steps teach a model too little to pass the usual thresholds.
 BRIEF = {
     "train_cfg.max_epochs": 1,

@@ -7,6 +7,8 @@ from wlu_mmdet.models.yolo.overlaps import find_overlaps
 from wlu_mmdet.models.yolo.priors import priors_for
 from wlu_mmdet.models.yolo.targets import assign_targets
 
+pytestmark = pytest.mark.slow
+
 STOCK = "yolov3_tiny_bccd"
 
 

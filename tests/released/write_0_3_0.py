@@ -40,6 +40,7 @@ for image in json.loads(labels.read_text())["images"]:
 Path("results.json").write_text(json.dumps(results))
 main(["upgrade", "results.json", str(labels), "--out", str(out / "results")])
 given = (detections.bboxes, detections.scores, detections.labels + 1, (128, 128))
-result = Calibrator.load(out / "results" / "calibration.safetensors")(*given)
+calibrator = Calibrator.load(out / "results" / "calibration.safetensors")
+result, thresholds = calibrator(*given), calibrator.thresholds(recall=0.3)
 columns = {k: v for k, v in result.columns().items() if torch.is_tensor(v)}
-torch.save(dict(given=given, result=columns), out / "results" / "call.pth")
+torch.save(dict(given=given, result=columns, thresholds=thresholds), out / "results" / "call.pth")

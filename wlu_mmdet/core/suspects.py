@@ -40,7 +40,7 @@ class Suspect(NamedTuple):
 
 
 def find_suspects(detections: BoxTable, objects: BoxTable, limits: np.ndarray) -> list[Suspect]:
-    """Return the suspect labels, the most probable fault first.
+    """Return the suspect labels, the most probable fault first: up to 500, or a fifth.
 
     Args:
         detections: A table of NumPy arrays.
@@ -60,7 +60,7 @@ def find_suspects(detections: BoxTable, objects: BoxTable, limits: np.ndarray) -
     suspects = [*_label_faults(_joined(of_labels)), *_missing_objects(_joined(of_detections))]
     listed = {(each.image, *(each.box or ())) for each in doubles}
     suspects = doubles + [s for s in suspects if (s.image, *(s.box or ())) not in listed]
-    return sorted(suspects, key=lambda suspect: -suspect.score)
+    return sorted(suspects, key=lambda suspect: -suspect.score)[: max(500, len(labels) // 5)]
 
 
 def _double_labels(image: int, found: BoxTable, labelled: BoxTable) -> Iterator[Suspect]:

@@ -20,9 +20,13 @@ def html_page(results: Mapping[str, Any], crops: Sequence[tuple[dict, Image.Imag
     common = [row["name"] for row in by_size[:_MAX_SHOWN]]
 
     def charted(rows: Sequence[Mapping[str, Any]]) -> list[dict]:
-        """Return the rows that have an interval: of classes, only the common and the flagged."""
+        """Return the user's groups, and those with an interval; of classes, only some."""
         shown = (r for r in rows if r["kind"] != "class" or r["flagged"] or r["name"] in common)
-        return [dict(row, name=group_name(row)) for row in shown if row["low"] is not None]
+        return [
+            dict(row, name=group_name(row))
+            for row in shown
+            if row["low"] is not None or row["kind"] == "group"
+        ]
 
     gains = (results["against"] or {}).get("classes", [])
     gains = [dict(row["mAP"], name=row["name"]) for row in gains if row["name"] in common]

@@ -103,7 +103,9 @@ def _on_the_difference(against: Mapping[str, Any]) -> Finding:
 
     outcome = ("The difference is within chance.", "This model is better.", "This model is worse.")
     text = f"Against {Path(against['model'])}: {interval(against['mAP'], '+.2f')} mAP"
-    text += f" over {len(against['classes'])} class(es)."
+    text += (
+        f", over the {count} classes of both." if (count := len(against["classes"])) > 1 else "."
+    )
     if against["mAP"]["low"] is not None:
         text += f" {outcome[sign(against['mAP'])]}"
     return Finding("Comparison", text, sign(against["mAP"]) < 0)
@@ -115,7 +117,7 @@ def _on_intervals(intervals: Mapping[str, Any]) -> Finding:
         f"The {level * 100:g}% intervals contain {interval(groups[0], '.1%')} of the "
         f"ground-truth {'boxes' if intervals['joint'] else 'edges'}."
     )
-    fine = "That is as promised, to within chance or 2 points, and so is every group."
+    fine = "That is as promised, to within chance or 2 points."
     if (groups[0]["low"] or 0) > level + 0.02:
         fine = "They are wider than they need to be, which is safe."
     return _judged("Intervals", text, groups, fine, "too narrow", lambda x: f"{x:.1%} inside")
@@ -126,7 +128,7 @@ def _on_probabilities(groups: list[dict]) -> Finding:
         return f"{100 * abs(gap):.1f} points too {'low' if gap > 0 else 'high'}"
 
     text = f"Probabilities are {bias(groups[0]['value'])} on average."
-    fine = "That does not matter: in every group they are right to within chance or 3 points."
+    fine = "That does not matter, as it is within chance or 3 points."
     return _judged("Probabilities", text, groups, fine, "clearly off", bias)
 
 
@@ -144,7 +146,13 @@ def _judged(
     flagged = [f"{group_name(row)} ({describe(row['value'])})" for row in groups if row["flagged"]]
     if flagged:
         return Finding(topic, f"{text} They are {fault} for {_listed(flagged)}.", True)
-    return Finding(topic, f"{text} {fine}")
+    untested = [row for row in groups if row["kind"] == "group" and row["low"] is None]
+    if untested:  # such as one camera, which is one scene
+        ends = (describe(each(row["value"] for row in untested)) for each in (min, max))
+        fine += " {} of your groups are too small to test; they run from {} to {}.".format(
+            len(untested), *ends
+        )
+    return Finding(topic, f"{text} {fine} No tested group is clearly off.")
 
 
 def _listed(names: list[str]) -> str:
