@@ -150,3 +150,6 @@ def test_the_limit_on_boxes_is_for_each_tile_and_pixels_are_not_copied(mosaics, 
     tracemalloc.stop()
     assert count > 200
     assert peak < image.nbytes
+    predictor.model.test_cfg.conf_thr = 2
+    with pytest.warns(UserWarning, match="conf_thr changed"):
+        assert predictor(image[:200, :300]).bboxes.shape == (0, 4)

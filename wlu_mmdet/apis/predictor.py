@@ -42,10 +42,9 @@ class Predictor:
         level: The coverage of the intervals, if not the one that the model was calibrated with.
         joint: Whether the level holds for all four edges of a box at once.
         batch_size: The most images that go through the network at once.
-        engine: ``torch``, ``onnxruntime``, ``bfloat16`` or ``int8``.
-            ``auto`` takes ONNX Runtime on a CPU, if
-            that is installed and gives torch's results. Finding that out takes a few seconds.
-            For a model that was calibrated in ``int8``, it takes that.
+        engine: ``torch``, ``onnxruntime``, ``bfloat16`` or ``int8``. On a CPU, ``auto`` takes
+            ``int8`` for a model that was calibrated with it, and else ONNX Runtime, if that is
+            installed and gives torch's results. Finding that out takes a few seconds.
         recall: Keep only the boxes over a threshold for each class, which gives this recall with
             90% confidence. A class that cannot reach it keeps all boxes, with a warning.
         precision: Likewise.

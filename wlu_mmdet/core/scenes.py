@@ -243,8 +243,10 @@ def _sequences(names: Sequence[str], likeness: _Likeness) -> tuple[str, np.ndarr
     random = likeness(*np.random.default_rng(0).integers(len(names), size=(2, 1000)))
     chance = np.mean(random[np.isfinite(random)]) if np.isfinite(random).any() else 0
     known = np.bincount(group, np.isfinite(alike), groups.max() + 1)
-    excess = np.bincount(group, np.nan_to_num(alike - chance - 0.15), groups.max() + 1)
-    is_sequence = excess > 0.3 * np.sqrt(known)
+    excess = np.bincount(
+        group, np.nan_to_num(alike - chance - 0.2 * (1 - chance)), groups.max() + 1
+    )
+    is_sequence = excess > 0.35 * (1 - chance) * np.sqrt(known) + 1e-3 * known
     kind = "folders" if len(set(keys)) == len(set(folders)) > 1 else "numbered names"
     if _are_many(keys):
         return kind, pairs

@@ -10,9 +10,7 @@ from ...core.calibration.ranking import fit_ranker
 from ...core.coverage import Coverage
 from ...core.labelled import LabelledBoxes
 from ...core.scenes import MIN_SCENES
-from ...engine.data import (
-    labelled_images,
-)
+from ...engine.data import labelled_images
 from ...engine.tiling import tile_size
 from ...engine.timing import milliseconds_per_image
 from ...models.plan import Plan

@@ -78,10 +78,9 @@ class Fit:
             self.sampled = f"Fitted on tiles of {tile} px, from {sample} of {self.images.ann_file}."
         if self.engine == "int8":
             self.network = int8_network(self.exact, self.images, self.rows, tile)
-        self.notes += [
-            f"Engine: {self.network.engine}." if self.engine == "int8" else self.network.note,
-            self.sampled,
-        ]
+        # A network's note may speak of the int8 calibration that this fit replaces.
+        is_plain = self.engine == "auto"
+        self.notes += [self.network.note if is_plain else f"Engine: {self.engine}.", self.sampled]
 
     def run(self, plan: Plan, **changes: Any) -> LabelledBoxes:
         """Return the candidates on the calibration images, or with other arguments."""
@@ -119,9 +118,8 @@ class Fit:
         if branch := getattr(plan.source, "branch", None):  # of a model that 0.2.0 upgraded
             cfg.model.variance_branch = branch.settings()
             state.update(branch.state_dict(prefix="variance_branch."))
-        plan.calibrator.settings = record_upgrade(self.model, plan, cfg, state) | dict(
-            tile=self.tile
-        )
+        recorded = record_upgrade(self.model, plan, cfg, state)
+        plan.calibrator.settings = dict(recorded, tile=self.tile)
         plan.calibrator.int8_graph = self.network.graph
         state.update(embed_calibrator(plan.calibrator))
         steps = python_literal(plan.calibrator.settings["steps"])

@@ -11,7 +11,8 @@ from ...core.calibration.drift import MIN_IMAGES, image_figures
 from ...core.scenes import LAYOUT, THUMBNAIL, Appearance, Scenes, find_scenes, relative_names
 from ...core.table import BoxTable, ImageSizes
 
-_WIDTHS = (LAYOUT * 4, THUMBNAIL**2)  # a row has a layout, a thumbnail, and then the figures
+# An image's row has its layout, its thumbnail, its figures for drift, and its estimates.
+_LOOKS = LAYOUT * 4 + THUMBNAIL**2
 
 
 @dataclass
@@ -40,17 +41,20 @@ class Tally:
     def of_run(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """Return ``counts``, and ``drift`` for enough images, given the flat rows of each file."""
         counter, reference = required(self.calibrator.counter), required(self.calibrator.reference)
-        ends = np.cumsum([*_WIDTHS, reference.figures.shape[1], len(counter.weights)])
-        by_file = [each.reshape(-1, ends[-1]) for each in rows.values()]
+        figure_count = reference.figures.shape[1]
+        width = _LOOKS + figure_count + len(counter.weights)
+        by_file = [each.reshape(-1, width) for each in rows.values()]
 
         # A video is one scene, which its first frame stands for.
-        layouts, thumbnails, _ = np.hsplit(np.stack([each[0] for each in by_file]), ends[:2])
+        layouts, thumbnails = np.hsplit(
+            np.stack([each[0, :_LOOKS] for each in by_file]), [LAYOUT * 4]
+        )
         appearance = Appearance(layouts.reshape(-1, LAYOUT, 4), thumbnails)
         of_files = find_scenes(relative_names([*rows]), appearance)
         scenes = Scenes(of_files.ids.repeat([len(each) for each in by_file]))
-        figures, estimates = np.hsplit(
-            np.vstack([x[:, ends[1] :] for x in by_file]), [ends[2] - ends[1]]
-        )
+
+        measured = np.vstack([each[:, _LOOKS:] for each in by_file])
+        figures, estimates = np.hsplit(measured, [figure_count])
         totals = counter.of_run(estimates.sum(0, float), scenes, self.calibrator.coverage.level)
         summary: dict[str, Any] = dict(counts=counter.named(totals, self.classes))
         if len(figures) >= MIN_IMAGES:

@@ -109,13 +109,8 @@ class Calibrator:
         Returns:
             This calibrator.
         """
-        if (
-            not len(detections)
-            == len(targets)
-            == len(sizes)
-            == len(sizes if scenes is None else scenes)
-            > 0
-        ):
+        lengths = {len(each) for each in (detections, targets, sizes, scenes) if each is not None}
+        if len(lengths) > 1 or not len(sizes):
             raise ValueError("Each argument must have one entry for each image.")
         if not all("scores" in each for each in detections):
             raise ValueError("Each detection needs `scores`. Do the targets come first?")
@@ -201,9 +196,8 @@ class Calibrator:
         """
         level = self.with_coverage(level=level).coverage.level
         counter, table = required(self.counter), self._annotate_image(boxes, scores, labels, size)
-        return counter.named(
-            counter.of_images(table, ImageSizes.assumed([size]), level)[0], self._labels()
-        )
+        (counts,) = counter.of_images(table, ImageSizes.assumed([size]), level)
+        return counter.named(counts, self._labels())
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file, with the settings as JSON in its metadata."""
@@ -256,26 +250,30 @@ class Calibrator:
             corrections=corrections,
             **intervals,
         )
-        labelled, sizes = examples.labelled, examples.scene_sizes()
-        final = labelled.with_boxes(self.annotate_all(examples.given, labelled.sizes)).untiled()
-        if (merged := held_out.untiled()) is not held_out:
-            logits = merged.boxes.probabilities.logit(1e-6)
-            self._model.merged_corrections, held_out = fit_probabilities(merged, logits)
-            final.boxes = self.after_merging(final.boxes, final.sizes)
-        self.held_out, self.reference = (
-            held_out,
-            Reference.of(final.boxes, final.sizes, final.scenes),
-        )
-        self.curves, self.counter = Curves.fit(held_out), Counter.fit(held_out, final.boxes)
+        self._fit_whole_images(held_out, examples.given)
+        sizes = examples.scene_sizes()
+        fitted = f"{sizes.sum():,} true positives in {np.count_nonzero(sizes):,} scenes"
         outlook = f"Stating their coverage on new scenes needs {MIN_SCENES}."
         if self.coverage_range:
-            outlook = "On new scenes like these, expect a coverage of {:.1%} to {:.1%}."
-        fitted = f"{sizes.sum():,} true positives in {np.count_nonzero(sizes):,} scenes"
-        outcome = (
-            f"The intervals were fitted to {fitted}. {outlook.format(*self.coverage_range or ())}"
-        )
-        self.notes = [str(held_out.scenes), *notes, outcome]
+            low, high = self.coverage_range
+            outlook = f"On new scenes like these, expect a coverage of {low:.1%} to {high:.1%}."
+        scenes = str(required(self.held_out).scenes)
+        self.notes = [scenes, *notes, f"The intervals were fitted to {fitted}. {outlook}"]
         return self
+
+    def _fit_whole_images(self, held_out: LabelledBoxes, given: BoxTable) -> None:
+        """Fit what is about whole images, after any tiles are merged: thresholds, counts, drift."""
+        final = held_out.with_boxes(self.annotate_all(given, held_out.sizes)).untiled()
+        if (merged := held_out.untiled()) is not held_out:
+            corrections, held_out = fit_probabilities(
+                merged, merged.boxes.probabilities.logit(1e-6)
+            )
+            self.model.merged_corrections = corrections
+            final.boxes = self.after_merging(final.boxes, final.sizes)
+        self.held_out = held_out
+        self.curves = Curves.fit(held_out)
+        self.counter = Counter.fit(held_out, final.boxes)
+        self.reference = Reference.of(final.boxes, final.sizes, final.scenes)
 
     def with_coverage(self, **coverage: Any) -> "Calibrator":
         """Return a copy with another ``level`` or ``joint``. A value of None changes nothing."""
@@ -294,7 +292,8 @@ class Calibrator:
     def at_tile(self, tile: int) -> "Calibrator":
         """Return what holds with these tiles. What is measured on whole images needs the same."""
         other = copy.copy(self)
-        vars(other).update(dict.fromkeys(_PARTS) if tile != self.tile else {})
+        if tile != self.tile:
+            other.curves = other.counter = other.reference = None
         return other
 
     def annotate(self, detections: BoxTable, sizes: ImageSizes) -> BoxTable:
@@ -308,7 +307,7 @@ class Calibrator:
 
     def after_merging(self, detections: BoxTable, sizes: ImageSizes) -> BoxTable:
         """Correct the probabilities of merged tiles, whose false positives add up."""
-        if (corrections := getattr(self.model, "merged_corrections", None)) is None:
+        if (corrections := self.model.merged_corrections) is None:
             return detections
         groups = groups_of(detections, sizes, PROBABILITY_SIZES)
         logits = recalibrated(detections.probabilities.logit(1e-6), corrections, groups)
@@ -355,9 +354,8 @@ class Calibrator:
             calibrator._model = LinearCalibration(tensors["coefficients"], tensors["errors"])
         else:
             calibrator._model = LearntCalibration.from_tensors(tensors)
-        vars(calibrator).update(
-            {name: restored(kind, name, tensors) for name, kind in _PARTS.items()}
-        )
+        for name, kind in _PARTS.items():
+            setattr(calibrator, name, restored(kind, name, tensors))
         return calibrator
 
     def _tensors(self) -> dict[str, Tensor]:

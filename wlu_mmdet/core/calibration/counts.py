@@ -29,7 +29,7 @@ class Counter(NamedTuple):
     The bounds are those of conformalised quantile regression (Romano et al., 2019).
     """
 
-    weights: Tensor  # (C, terms); all 0 for a class without objects in the calibration
+    weights: Tensor  # (C, terms)
     bounds: Ensemble  # predicts the low and the high of (true count - estimate) / scale
     residuals: Tensor  # (2, shares) quantiles of the held-out errors of the low and of the high
     objects: Tensor  # (C,) in the calibration
@@ -38,7 +38,7 @@ class Counter(NamedTuple):
 
     @classmethod
     def fit(cls, held_out: LabelledBoxes, final: BoxTable) -> "Counter":
-        """Fit the weights by Poisson regression, so that the estimates add up to the true totals.
+        """Fit the weights, and the bounds to the errors of held-out scenes.
 
         Args:
             held_out: Detections with cross-validated probabilities.
@@ -49,19 +49,16 @@ class Counter(NamedTuple):
         np.add.at(truth, (objects.images, objects.labels), 1)
         terms = _terms(held_out.boxes, held_out.sizes, truth.shape[1])
         repeats, totals = scenes.repeats(), truth.sum(axis=0)
-        is_known = totals > 0
-        flat = terms[:, is_known].reshape(-1, 1, terms.shape[2]), truth[:, is_known].reshape(-1, 1)
-        shared = _poisson_weights(*flat, np.ones(terms.shape[2]), 1)
-        weights = _poisson_weights(terms, truth, shared, _WEIGHT_PRIOR * repeats)
+        folds = assign_folds(scenes, scenes.sums(truth).sum(axis=1))
+        estimates = np.zeros_like(truth)
+        for rows in (folds.numpy() == fold for fold in folds.unique().tolist()):
+            weights = _fit_weights(terms[~rows], truth[~rows], repeats)
+            estimates[rows] = (terms[rows] * weights).sum(axis=2)
 
-        def with_true_totals(terms: np.ndarray) -> np.ndarray:
-            return weights * (totals / (terms.sum(axis=0) * weights).sum(axis=1))[:, None]
-
-        estimates = (terms * with_true_totals(terms)).sum(axis=2)
         found, true = (scenes.sums(each) for each in (estimates, truth))
         errors = np.hypot(ratio_error(true, found), 0.5 / totals.clip(min=1))
         fields = dict(
-            weights=with_true_totals(_terms(final, held_out.sizes, truth.shape[1])),
+            weights=_fit_weights(_terms(final, held_out.sizes, len(totals)), truth, repeats),
             objects=totals,
             scenes=[effective_count(column) for column in true.T],
             total_errors=errors * [prediction_inflation(column) for column in true.T],
@@ -69,7 +66,6 @@ class Counter(NamedTuple):
         tensors: dict = {
             name: torch.tensor(each, dtype=torch.float32) for name, each in fields.items()
         }
-        folds = assign_folds(scenes, true.sum(axis=1))
         return cls(**tensors, **_fit_bounds(terms, estimates, truth, folds, repeats))
 
     def named(self, counts: np.ndarray, classes: Sequence[Any]) -> dict[Any, list]:
@@ -122,6 +118,17 @@ def _terms(detections: BoxTable, sizes: ImageSizes, classes: int) -> np.ndarray:
     return np.stack([*sums, np.ones(count)], axis=1).reshape(-1, classes, len(sums) + 1)
 
 
+def _fit_weights(terms: np.ndarray, truth: np.ndarray, repeats: float) -> np.ndarray:
+    """Fit each class's weights by Poisson regression, whose estimates add up to the true total."""
+    is_known, count = truth.any(axis=0), terms.shape[2]
+    as_one_class = terms[:, is_known].reshape(-1, 1, count), truth[:, is_known].reshape(-1, 1)
+    shared = _poisson_weights(*as_one_class, np.ones(count), repeats)
+    weights = _poisson_weights(terms, truth, shared, _WEIGHT_PRIOR * repeats)
+    # The prior pulls the totals of common classes a little, which this undoes.
+    totals = truth.sum(axis=0), (terms.sum(axis=0) * weights).sum(axis=1)
+    return weights * np.divide(*(each + _WEIGHT_PRIOR * repeats for each in totals))[:, None]
+
+
 def _poisson_weights(
     terms: np.ndarray, truth: np.ndarray, prior: np.ndarray, strength: float
 ) -> np.ndarray:
@@ -129,7 +136,7 @@ def _poisson_weights(
     weights, sums = np.broadcast_to(prior, terms.shape[1:]), terms.sum(axis=0)
     images, labels = np.nonzero(truth)  # only these have objects to explain
     terms, truth = terms[images, labels], truth[images, labels]
-    for _ in range(100):
+    for _ in range(50):
         parts, explained = terms * weights[labels], np.zeros_like(sums)
         np.add.at(explained, labels, parts * (truth / parts.sum(axis=1))[:, None])
         weights = (explained + strength) / (sums + strength / prior)
@@ -171,7 +178,5 @@ def _scales(estimates: np.ndarray) -> np.ndarray:
 def _with_bounds(estimates: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Stack estimates and bounds. Counts are whole, so rounding the bounds inwards loses none."""
     low, high = np.ceil(low - 1e-6).clip(min=0), np.floor(high + 1e-6)
-    return (
-        np.stack([estimates, np.minimum(low, estimates), np.maximum(high, estimates)], axis=-1)
-        + 0.0
-    )
+    columns = [estimates, np.minimum(low, estimates), np.maximum(high, estimates)]
+    return np.abs(np.stack(columns, axis=-1))  # without any -0.0

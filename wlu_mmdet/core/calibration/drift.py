@@ -62,10 +62,13 @@ class Reference(NamedTuple):
             change of each figure that ``moved``, the clearest first; and a ``message``.
         """
         known, figures = self.figures.numpy(), figures.astype(np.float32)
-        old, new = (_normal_scores(known, each) for each in (known, figures))
-        variance = 1 / float(self.scenes) + 1 / effective_count(np.bincount(scenes.ids))
+        count = float(self.scenes)
+        limit = norm.isf(0.5 / (count + 1))  # few scenes cannot show that a figure is extreme
+        old, new = (_normal_scores(known, each).clip(-limit, limit) for each in (known, figures))
+        variance = 1 / count + 1 / effective_count(np.bincount(scenes.ids))
         shifts = (new.mean(axis=0) - old.mean(axis=0)) / variance**0.5
-        covariance = np.cov(old.T) + 0.02 * np.eye(len(_FIGURES))  # a figure may be constant
+        # Few scenes make figures look related that are not, and a figure may be constant.
+        covariance = np.cov(old.T) + (0.02 + 4 / count) * np.eye(len(_FIGURES))
         of_failing = norm.sf(shifts @ _FAILING / (_FAILING @ covariance @ _FAILING) ** 0.5)
         of_any = chi2.sf(shifts @ np.linalg.solve(covariance, shifts), len(_FIGURES))
         p_value = float(min(of_failing / 0.7, of_any / 0.3, 1))  # Bonferroni's, with weights

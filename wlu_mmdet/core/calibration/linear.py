@@ -44,6 +44,7 @@ class LinearCalibration:
     coefficients: Tensor  # (8, 2) for the inward and the outward scale
     errors: Tensor  # (n, 5) sorted residuals over their scales: of each edge, and of the worst
     rescores = upgrades = False
+    merged_corrections: Any = None  # which format 1 never has
 
     def quantiles(self, coverage: Coverage) -> Tensor:
         """Return the (4,) conformal quantiles of the edges."""
@@ -68,4 +69,4 @@ class LinearCalibration:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return what a file stores, by name."""
-        return vars(self)
+        return dict(coefficients=self.coefficients, errors=self.errors)

@@ -117,7 +117,7 @@ class Curves(NamedTuple):
                 reach = (
                     f"a recall of {bound[0]:.0%}, at a precision of {self.precision[label, 0]:.0%}"
                 )
-            unmet[label] = reach if bound[best] > 0 else ""
+            unmet[label] = f"{reach}, with 90% confidence" if bound[best] > 0 else ""
         return Thresholds(
             f"a {'recall' if recall else 'precision'} of {100 * target:g}%", scores, unmet
         )

@@ -1,4 +1,4 @@
-# While its calibration holds, model.pth adds to model.test_cfg: dict(flip=True, correct_edges=True, rescore=dict(type='EdgeScore', neutral=0.082, strength=4), nms=dict(type='VarianceMNMS', iou_threshold=0.75))
+# While its calibration holds, model.pth adds to model.test_cfg: dict(flip=True, nms=dict(type='MNMS', iou_threshold=0.75))
 auto_scale_lr = dict(base_batch_size=4, enable=False)
 backend_args = None
 calib_dataloader = dict(
@@ -102,11 +102,7 @@ model = dict(
         rescore=None,
         score_thr=0.01),
     train_cfg=dict(assigner=dict(type='SimOTAAssigner')),
-    type='WLUDetector',
-    variance_branch=dict(
-        in_channels=[
-            16,
-        ], num_classes=2, type='VarianceBranch'))
+    type='WLUDetector')
 optim_wrapper = dict(
     _scope_='mmdet',
     clip_grad=dict(max_norm=35, norm_type=2),
