@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tqdm import trange
 
+from wlu_mmdet.apis.fitting.result import CROSS_VALIDATED, Comparison
 from wlu_mmdet.core.bootstrap import Bootstrap
 from wlu_mmdet.core.calibration.calibrator import Calibrator, required, thresholds_of
 from wlu_mmdet.core.calibration.drift import image_figures
@@ -125,8 +126,11 @@ def main() -> None:
         new = raw.with_boxes(calibrator.annotate_all(raw.boxes, raw.sizes))
         found["gain in mAP"].append(gain := 100 * (new.mean_ap() - raw.mean_ap()))
         found["it loses over 0.1"].append(gain < -0.1)
-        if np.isfinite(low := required(calibrator.held_out).gain_over(fit)["low"]):
-            found["the stated lower bound exceeds it"].append(low > gain + 0.005)
+        stated = Comparison.of(
+            CROSS_VALIDATED, fit, required(calibrator.held_out), calibrator
+        ).gains
+        if stated:
+            found["the stated lower bound exceeds it"].append(stated["mAP"]["low"] > gain + 0.005)
         check_intervals(calibrator, new, found)
         check_thresholds(calibrator, new, found)
         check_counts(calibrator, fit, raw, new, found)

@@ -7,7 +7,7 @@ are scored together as weights.
 from typing import Any
 
 import numpy as np
-from scipy.stats import norm, t
+from scipy.special import ndtri, stdtrit
 
 from .scenes import MIN_SCENES, Scenes, effective_count
 
@@ -41,7 +41,7 @@ class Bootstrap:
         """
         resampled = values[1:][np.isfinite(values[1:])]
         error = resampled.std() * inflation(self.scenes.sizes(images)) if len(resampled) else np.nan
-        value, margin = float(values[0]), float(norm.ppf(0.975) * error)
+        value, margin = float(values[0]), float(ndtri(0.975) * error)
         low, high = np.clip([value - margin, value + margin], *limits).tolist()
         return dict(value=value, low=low, high=high, standard_error=float(error))
 
@@ -64,7 +64,7 @@ def inflation(sizes: np.ndarray) -> float:
     if np.count_nonzero(sizes) < MIN_SCENES:
         return np.nan
     count = max(effective_count(sizes), MIN_SCENES)
-    return float((count / (count - 1)) ** 0.5 * t.ppf(0.975, count - 1) / norm.ppf(0.975))
+    return float((count / (count - 1)) ** 0.5 * stdtrit(count - 1, 0.975) / ndtri(0.975))
 
 
 def prediction_inflation(sizes: np.ndarray) -> float:

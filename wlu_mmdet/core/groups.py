@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy.stats import norm
+from scipy.special import ndtri
 
 from .bootstrap import Bootstrap
 from .boxes import box_area, edge_sizes
@@ -44,7 +44,7 @@ def _groups(rows: BoxTable, classes: Sequence[str], image_groups: Sequence[str] 
 
 def _flag(rows: list[dict], gaps: list[float], min_errors: list[float], slack: float) -> None:
     """Set ``flagged`` where a gap exceeds ``slack`` and is significant (Bonferroni, 2.5%)."""
-    limit = norm.isf(0.025 / max(sum(np.isfinite(row["standard_error"]) for row in rows), 1))
+    limit = -ndtri(0.025 / max(sum(np.isfinite(row["standard_error"]) for row in rows), 1))
     for row, gap, min_error in zip(rows, gaps, min_errors, strict=True):
         margin = limit * np.maximum(row["standard_error"], min_error)  # NaN if it is not tested
         row["flagged"] = bool(gap > slack and gap > margin)

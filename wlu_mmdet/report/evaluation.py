@@ -17,6 +17,7 @@ _MAX_SHOWN = 12  # classes in a chart; the tables have all
 def html_page(results: Mapping[str, Any], crops: Sequence[tuple[dict, Image.Image]]) -> str:
     """Return the report as HTML. ``crops`` pairs rows of ``suspects.csv`` with their pictures."""
     by_size = sorted(results["classes"], key=lambda row: -row["objects"])
+    by_size = [dict(row, points=_points(row["curves"])) for row in by_size]
     common = [row["name"] for row in by_size[:_MAX_SHOWN]]
 
     def charted(rows: Sequence[Mapping[str, Any]]) -> list[dict]:
@@ -46,6 +47,14 @@ def html_page(results: Mapping[str, Any], crops: Sequence[tuple[dict, Image.Imag
         crops=[(_caption(row), picture) for row, picture in crops],
         tables=list(_tables(results)),
     )
+
+
+def _points(curves: Mapping[str, list]) -> str:
+    """Return the curve of precision against recall as SVG points in percent, down to recall 0."""
+    pairs = zip(curves["recall"], curves["precision"], strict=True)
+    points = [(recall, precision) for recall, precision in pairs if precision is not None]
+    points += [(0, precision) for _, precision in points[-1:]]
+    return " ".join(f"{100 * x:.1f},{100 * y:.1f}" for x, y in points)
 
 
 def _confusion_matrix(pairs: Sequence[Mapping[str, Any]], common: list[str]) -> dict[str, Any]:

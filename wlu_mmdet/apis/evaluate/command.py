@@ -81,7 +81,10 @@ def evaluate(
         model, labels, config, images, split, None, device, engine, rename, scenes, tile
     )
     require_free(*(out / name for name in FILES), overwrite=overwrite)
-    subject, other = _subject(inputs, calibration), against and _subject(_other(inputs, against))
+    subject, other = (
+        _subject(inputs, calibration, suspects),
+        against and _subject(_other(inputs, against)),
+    )
     if other:
         image_order(subject, other)  # raises now, and not after both models have run
     thresholds = thresholds_of(subject.calibrator, recall, precision)
@@ -121,9 +124,11 @@ def evaluate(
     return write_json(out / "results.json", results)
 
 
-def _subject(inputs: Inputs, calibration: str | Path | None = None) -> Subject:
+def _subject(
+    inputs: Inputs, calibration: str | Path | None = None, needs_images: bool = False
+) -> Subject:
     if is_results_file(inputs.model):
-        return of_results_file(inputs, calibration)
+        return of_results_file(inputs, calibration, needs_images)
     refuse_options("a checkpoint", calibration=calibration)
     return of_checkpoint(inputs)
 

@@ -27,7 +27,9 @@ class Subject:
     split: str | None = None  # within the labels, if they hold several
 
 
-def of_results_file(inputs: Inputs, calibration: str | Path | None) -> Subject:
+def of_results_file(
+    inputs: Inputs, calibration: str | Path | None, needs_images: bool = True
+) -> Subject:
     """Return the detections in a results file, with what an optional calibration adds."""
     calibrator = load_calibration(calibration) if calibration else None
     fitted_for = calibrator.settings if calibrator else {}
@@ -40,7 +42,9 @@ def of_results_file(inputs: Inputs, calibration: str | Path | None) -> Subject:
     fitted_on = set(fitted_for.get("fitted_on", ()))
     seen = sum(each in fitted_on for each in results.fingerprints())
     facts = dict(labels=str(inputs.labels), notes=[], trained_on=0, calibrated_on=seen)
-    paths = results.find_images(inputs.images)
+    paths = [Path(image.name) for image in results.labels.images]
+    if needs_images or inputs.images:
+        paths = results.find_images(inputs.images)
     ids = [id_key(image.id) for image in results.labels.images]
     return Subject(detect, calibrator, results.classes, paths, ids, results.picture, facts)
 

@@ -55,6 +55,10 @@ class Comparison:
 
         old, new = aps(before.match()), aps(matches)
         gains = {k: bootstrap.estimate(new[k] - old[k], matches.object_images) for k in old}
+        # The scenes that chose the steps overrate them, by up to as much as new scenes differ.
+        for gain in gains.values() if title == CROSS_VALIDATED else ():
+            margin = 2**0.5 * (gain["high"] - gain["value"])
+            gain.update(low=gain["value"] - margin, high=gain["value"] + margin)
         has_intervals = after.boxes.edge_intervals is not None
         return cls(
             title,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.stats import norm
+from scipy.special import ndtri
 from torch import Tensor
 
 from ..bootstrap import prediction_inflation, ratio_error
@@ -96,7 +96,7 @@ class Counter(NamedTuple):
         """
         run_scenes = effective_count(np.bincount(scenes.ids))
         smaller = np.maximum(self.scenes.numpy() / run_scenes, self.objects.numpy() / (totals + 1))
-        margins = norm.ppf(0.5 + level / 2) * self.total_errors.numpy() * np.sqrt(1 + smaller)
+        margins = ndtri(0.5 + level / 2) * self.total_errors.numpy() * np.sqrt(1 + smaller)
         # The errors are even on the scale of square roots, as those of counts are.
         low, high = (
             (totals + 1) * np.square((1 + sign * margins / 2).clip(0)) - 1 for sign in (-1, 1)

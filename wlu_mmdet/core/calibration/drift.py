@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.stats import chi2, norm
+from scipy.special import chdtrc, ndtr, ndtri
 from torch import Tensor
 
 from ..boxes import box_area, edge_sizes
@@ -63,14 +63,14 @@ class Reference(NamedTuple):
         """
         known, figures = self.figures.numpy(), figures.astype(np.float32)
         count = float(self.scenes)
-        limit = norm.isf(0.5 / (count + 1))  # few scenes cannot show that a figure is extreme
+        limit = -ndtri(0.5 / (count + 1))  # few scenes cannot show that a figure is extreme
         old, new = (_normal_scores(known, each).clip(-limit, limit) for each in (known, figures))
         variance = 1 / count + 1 / effective_count(np.bincount(scenes.ids))
         shifts = (new.mean(axis=0) - old.mean(axis=0)) / variance**0.5
         # Few scenes make figures look related that are not, and a figure may be constant.
         covariance = np.cov(old.T) + (0.02 + 4 / count) * np.eye(len(_FIGURES))
-        of_failing = norm.sf(shifts @ _FAILING / (_FAILING @ covariance @ _FAILING) ** 0.5)
-        of_any = chi2.sf(shifts @ np.linalg.solve(covariance, shifts), len(_FIGURES))
+        of_failing = ndtr(-shifts @ _FAILING / (_FAILING @ covariance @ _FAILING) ** 0.5)
+        of_any = chdtrc(len(_FIGURES), shifts @ np.linalg.solve(covariance, shifts))
         p_value = float(min(of_failing / 0.7, of_any / 0.3, 1))  # Bonferroni's, with weights
         changes = figures.mean(axis=0) / (known.mean(axis=0) + 1e-9) - 1
         order, detected = np.argsort(-np.abs(shifts)), p_value < _FALSE_ALARMS
@@ -94,4 +94,4 @@ def _normal_scores(known: np.ndarray, figures: np.ndarray) -> np.ndarray:
         (column.searchsorted(values) + column.searchsorted(values, "right") + 1) / 2
         for column, values in zip(np.sort(known, axis=0).T, figures.T, strict=True)
     ]
-    return norm.ppf(np.column_stack(ranks) / (len(known) + 1))
+    return ndtri(np.column_stack(ranks) / (len(known) + 1))

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit, logit
-from scipy.stats import norm
+from scipy.special import expit, logit, ndtri
 from torch import Tensor
 
 from ..bootstrap import inflation, ratio_error
@@ -83,7 +82,7 @@ def _coverage_range(
     # With few boxes the scenes can agree by chance, but not better than independent edges do.
     error = max(float(ratio_error(covered, sizes)), (variance / edges / sizes.sum()) ** 0.5)
     # New scenes vary as much as these, which doubles the variance.
-    margin = norm.ppf(0.975) * 2**0.5 * error * inflation(sizes)
+    margin = ndtri(0.975) * 2**0.5 * error * inflation(sizes)
     low, high = expit(logit(expected) + np.array([-margin, margin]) / variance).tolist()
     return (low, high) if np.isfinite(margin) else None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from scipy.sparse import coo_matrix
-from scipy.stats import beta
+from scipy.special import betaincinv
 from torch import Tensor
 
 from ..bootstrap import prediction_inflation, ratio_error
@@ -137,4 +137,4 @@ def _share(
     variances = np.square(ratio_error(parts, wholes))
     counts = np.where(variances > 0, shares * (1 - shares) / (variances + 1e-12), totals / repeats)
     counts = np.minimum(counts, totals) / widening**2
-    return shares, np.nan_to_num(beta.ppf(_RISK, shares * counts, (1 - shares) * counts + 1))
+    return shares, np.nan_to_num(betaincinv(shares * counts, (1 - shares) * counts + 1, _RISK))
