@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .onnx import INPUT, unsupported_if_it_fails
 
-IMAGES = 48  # whose activations set the ranges
+IMAGES = 48  # whose extremes set the ranges; clipping outliers cost Darknet-53 more mAP
 
 
 def quantised(graph: bytes, inputs: Iterable[Tensor]) -> bytes:
@@ -30,7 +30,6 @@ def quantised(graph: bytes, inputs: Iterable[Tensor]) -> bytes:
         per_channel=True,
         reduce_range=True,  # 8-bit weights overflow on CPUs without VNNI, and 7 bits never do
         nodes_to_exclude=_last_layers(model.graph),
-        extra_options=dict(CalibMovingAverage=True),  # the mean of the ranges ignores outliers
     )
     reader: Any = SimpleNamespace(get_next=lambda: next(feeds, None))
     with tempfile.TemporaryDirectory() as folder, unsupported_if_it_fails("Quantising failed"):

@@ -54,8 +54,11 @@ def against_stock(
 ) -> Iterator[Comparison]:
     """Yield a comparison of ``Predictor`` with stock ``inference_detector`` for each engine."""
     stock = stock_detector(cfg, checkpoint, device)
-    for engine in ("auto", "torch", "bfloat16"):
+    engines = ["auto", "torch", "bfloat16"]
+    for engine in engines:
         predictor = Predictor(checkpoint, cfg, str(device), engine=engine)
+        if predictor.engine == "int8":
+            engines.append("onnxruntime")  # which `auto` is for any other model
         yield Comparison(
             f"Predictor, image to detections, engine {predictor.engine}",
             partial(_detect_one_by_one, predictor, images),
