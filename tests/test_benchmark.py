@@ -31,7 +31,7 @@ def test_the_command_prints_and_writes_its_rows(demo_dir, tmp_path, capsys, monk
         json.loads((tmp_path / "out.json").read_text())["comparisons"],
         capsys.readouterr().out,
     )
-    assert len(rows) == 8
+    assert len([row for row in rows if "bfloat16" not in row["work"]]) == 7
     for row in rows:
         assert row["ratio"] == pytest.approx(row["ms"] / row["reference_ms"])
         assert f"{row['ratio']:.3f}" in printed

@@ -54,7 +54,9 @@ def against_stock(
 ) -> Iterator[Comparison]:
     """Yield a comparison of ``Predictor`` with stock ``inference_detector`` for each engine."""
     stock = stock_detector(cfg, checkpoint, device)
-    engines = ["auto", "torch", "bfloat16"]
+    engines = ["auto", "torch"]
+    if device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported():  # else it is emulated
+        engines.append("bfloat16")
     for engine in engines:
         predictor = Predictor(checkpoint, cfg, str(device), engine=engine)
         if predictor.engine == "int8":
