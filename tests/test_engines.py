@@ -33,7 +33,7 @@ def test_onnx_runtime_gives_what_a_release_stored_from_the_first_image(name, run
     assert predictor.engine == "onnxruntime"
     runs.clear()
     predictor(np.zeros((70, 128, 3), np.uint8))
-    assert len(runs) == 2  # the features, and the head
+    assert len(runs) == 1
     expected = torch.load(RELEASED / name / "detections.pth")
     for each in (predictor, copy.deepcopy(predictor)):
         actual = each([SCENE] * 3)[2]
@@ -65,7 +65,7 @@ def test_threads_that_share_a_new_predictor_all_use_onnx_runtime(runs):
     runs.clear()
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(predictor, [SCENE] * 16))
-    assert len(runs) == 32
+    assert len(runs) == 16
     assert all(torch.equal(each.edge_intervals, results[0].edge_intervals) for each in results)
 
 

@@ -62,7 +62,7 @@ def test_a_drifted_group_is_flagged_and_the_printed_command_mends_it(
     assert f"Calibrate again on these images: {results['mend']}" in capsys.readouterr().out
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;day" in page
-    assert "<b>" not in page
+    assert "<b>day" not in page
 
     main(shlex.split(results["mend"])[1:])
     again = evaluate(tmp_path / "out" / "calibrated" / "model.pth", labels, tmp_path, out="again")

@@ -13,7 +13,7 @@ from mmengine.config import Config
 
 from wlu_mmdet import Predictor, calibrate, export
 from wlu_mmdet.apis.evaluate.detections import of_checkpoint
-from wlu_mmdet.apis.fitting.detectors import _Fit
+from wlu_mmdet.apis.fitting.job import Fit
 from wlu_mmdet.apis.inputs import Inputs
 from wlu_mmdet.cli import main
 
@@ -98,7 +98,7 @@ def test_every_verb_gives_mmdetections_boxes(kind, tmp_path):
         of_checkpoint(on_labels).detect().boxes.bboxes,
     ]
     for inputs in (on_labels, Inputs(checkpoint, None, config, device="cpu")):
-        fit = _Fit(inputs, max_images=1)
+        fit = Fit(inputs, max_images=1)
         plan = fit.model.wlu_plan()
         found.append(plan.finish(fit.run(plan)).boxes.bboxes)
     for boxes in found:

@@ -84,7 +84,7 @@ def test_no_scene_is_in_two_folds(tmp_path):
 def test_claims_from_a_few_videos_hold_on_others(tmp_path):
     new, held, coverages = write(tmp_path, "new", 300, seed=99, spread=0.4), 0, []
     plain = evaluate(*new, out=tmp_path / "plain", suspects=False)["mAP"]["value"]
-    for seed in range(6):
+    for seed in range(30):
         out = tmp_path / str(seed)
         upgrade(*write(tmp_path, "calib", 10, 12, seed=seed, spread=0.4), out=out)
         fit = json.loads((out / "fit.json").read_text())
@@ -95,8 +95,8 @@ def test_claims_from_a_few_videos_hold_on_others(tmp_path):
         held += fit["coverage_range"][0] < coverages[-1] < fit["coverage_range"][1]
         assert (fit["scenes"], fit["images"]) == (10, 120)
         assert fit["gain_range"][0] <= results["mAP"]["value"] - plain + 0.01
-    assert held >= 5
-    assert 0.89 < np.mean(coverages) < 0.96
+    assert held >= 26
+    assert np.mean(coverages) == pytest.approx(0.91, abs=0.03)  # three standard errors
 
 
 @pytest.mark.slow
