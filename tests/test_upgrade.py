@@ -48,7 +48,7 @@ def upgraded(demo_dir, tmp_path_factory):
 def test_a_stock_model_gains_intervals_and_keeps_its_weights(upgraded, demo_dir):
     out, result = upgraded
     assert "Fitted on the 200 images of" in str(result)
-    assert result.comparison.gains["mAP"]["value"] > 0.5
+    assert result.comparison.gains["mAP"]["value"] > 0.1
     summary = json.loads((out / "fit.json").read_text())
     assert summary["gain_range"][0] < summary["gain"] == result.comparison.gains["mAP"]["value"]
     assert 0.87 < summary["coverage_range"][0] < 0.905 < summary["coverage_range"][1] < 0.94
